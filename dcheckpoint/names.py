@@ -1,0 +1,51 @@
+"""Entry names: tree levels joined with `/`.
+
+A `%` inside a key is always escaped, so a level that starts with a bare `%` can never be a user's.
+Such levels hold the library's own notes, and stay out of listings and reports.
+"""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable
+
+OPTIONS = "/%options"
+"""`OPTIMIZER/PARAMETER/%options`: the options of the parameter's group, for every parameter."""
+
+SCHEDULE = "/%schedule"
+"""`SCHEDULER/PARAMETER/%schedule`: the parameter's items of the scheduler's per-group lists."""
+
+KIND = "/%kind"
+"""`NAME/%kind`: what holds the entries below NAME, unless that is a dict with text keys or a module."""
+
+BOXES = "/%boxes"
+"""`NAME/%boxes`: the boxes of the sharded tensor that the plain tensor NAME was computed from."""
+
+MASTER = "master"
+"""The optimizer state that holds a parameter's master weights."""
+
+_NOTE = re.compile(r"/%(?!25|2F)")
+
+
+def escape(key: object) -> str:
+    return str(key).replace("%", "%25").replace("/", "%2F")
+
+
+def unescape(level: str) -> str:
+    return level.replace("%2F", "/").replace("%25", "%")
+
+
+def is_note(name: str) -> bool:
+    return "/%" in name and _NOTE.search(name) is not None
+
+
+def top_key(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def matcher(patterns: str | Iterable[str]) -> Callable[[str], bool]:
+    """A test for names that match any of the globs, or lie below a name that does."""
+    globs = [patterns] if isinstance(patterns, str) else list(patterns)
+    if not globs:
+        return lambda name: False
+    match = re.compile("|".join(fnmatch.translate(g + below) for g in globs for below in ("", "/*"))).match
+    return lambda name: match(name) is not None
