@@ -154,3 +154,11 @@ class Store(ABC):
     def where(self, name: str) -> str:
         """The address of a file, for a message."""
         return f"{self.url.rstrip('/')}/{name}"
+
+    def holds(self, name: str, data: bytes) -> bool:
+        """Whether the file `name` is there with exactly these bytes."""
+        entry = self.stat(name)
+        if entry is None or entry.size != len(data):
+            return False
+        with self.open(name) as reader:
+            return reader.read(0, len(data)) == data
