@@ -86,7 +86,7 @@ class _File:
     def close(self) -> None:
         with self._idle:
             self._idle.wait_for(lambda: not self._transfers)
-            with self.plain:
+            with contextlib.closing(self.plain):
                 if self._direct:
                     self._direct.close()
 
