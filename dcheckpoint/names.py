@@ -20,6 +20,9 @@ KIND = "/%kind"
 BOXES = "/%boxes"
 """`NAME/%boxes`: the boxes of the sharded tensor that the plain tensor NAME was computed from."""
 
+PER_RANK = "/%per_rank"
+"""`NAME/%per_rank`: what is at and below NAME was saved through `PerRank`."""
+
 MASTER = "master"
 """The optimizer state that holds a parameter's master weights."""
 

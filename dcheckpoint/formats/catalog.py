@@ -126,14 +126,6 @@ class Versions:
 
 
 @dataclass(frozen=True)
-class RankState:
-    """The entries at and below one `PerRank` key, which are each rank's own."""
-
-    ranks: Sequence[int]
-    of: Callable[[int], "Catalog"]
-
-
-@dataclass(frozen=True)
 class Catalog:
     """Everything in a checkpoint, by name. Making one reads no tensor bytes.
 
@@ -156,7 +148,6 @@ class Catalog:
     world_size: int = 1
     versions: dict[str, Versions] = field(default_factory=dict)
     """For these names, `tensors` and `values` give the lowest rank's version."""
-    per_rank: dict[str, RankState] = field(default_factory=dict)
     positions: dict[str, list[list[str]]] = field(default_factory=dict)
     """For an optimizer whose groups were stored in order, the PARAMETERs of each group."""
     by_position: frozenset[str] = frozenset()

@@ -1,0 +1,57 @@
+"""Fast, safe checkpoints for distributed PyTorch: save under any layout, load under any other."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dcheckpoint.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from dcheckpoint.loading import load
+    from dcheckpoint.saving import Saver, async_save, save
+    from dcheckpoint.sharding.layout import Layout
+    from dcheckpoint.sharding.specs import Flat, Split
+    from dcheckpoint.state.markers import RNG, Parts, PerRank
+    from dcheckpoint.weights.checkpoint import open
+    from dcheckpoint.weights.verify import verify
+
+# Names are imported on first use, since most of them bring torch with them.
+_HOMES = {
+    "Flat": "sharding.specs",
+    "Layout": "sharding.layout",
+    "Parts": "state.markers",
+    "PerRank": "state.markers",
+    "RNG": "state.markers",
+    "Saver": "saving",
+    "Split": "sharding.specs",
+    "async_save": "saving",
+    "load": "loading",
+    "open": "weights.checkpoint",
+    "save": "saving",
+    "verify": "weights.verify",
+}
+
+__all__ = [
+    "RNG",
+    "CheckpointError",
+    "Flat",
+    "Layout",
+    "Parts",
+    "PerRank",
+    "Saver",
+    "Split",
+    "async_save",
+    "load",
+    "open",
+    "save",
+    "verify",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""One module per format, each of which gives a `Catalog`. Importing this package imports no torch."""

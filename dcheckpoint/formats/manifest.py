@@ -1,0 +1,162 @@
+"""The native format's manifest. docs/format.md describes it. Reading one needs no torch."""
+
+import re
+from typing import Any
+
+import msgspec
+import xxhash
+
+from dcheckpoint.errors import CheckpointError, DamagedError
+from dcheckpoint.sharding.tiling import Tiling
+from dcheckpoint.sizes import GIB, MIB
+from dcheckpoint.state.roles import Role
+from dcheckpoint.storage import ALIGNMENT, Store
+
+NAME = "manifest.json"
+FORMAT = "dcheckpoint"
+VERSION = 1
+SIZE_LIMIT = 1 * GIB
+MAX_BLOCK = 1 * MIB
+
+VALUES = "values"
+"""The kind of file that holds plain values. The other kinds hold tensors."""
+
+DATA_FILE = re.compile(r"(model|frozen|optimizer|values)-\d{5,}-\d+-(?P<id>[0-9a-f]{12})\.safetensors")
+"""The names of data files. `id` is that of the save which wrote the file."""
+
+
+class File(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    kind: str
+    rank: int
+    part: int
+    size: int
+    header: int
+    """The bytes before the first tensor."""
+    block: int
+    hash: str
+    first: int = 0
+    last: int = -1
+    """It holds boxes of no tensors but those from `first` to `last`, in the order of all tensor names."""
+
+    def name(self, save_id: str) -> str:
+        return f"{self.kind}-{self.rank:05}-{self.part}-{save_id}.safetensors"
+
+
+class Tensors(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Tensors that are stored alike. `writers` and `owners` are indices into `Manifest.rank_lists`."""
+
+    names: list[str]
+    dtype: str
+    role: Role
+    tiling: int
+    writers: int
+    """The rank that wrote each cell of the tiling."""
+    owners: int | None = None
+    """For each rank, the lowest rank that held the same, or -1 if it held none."""
+    differs: bool = False
+    """Whether there are several owners. Each then wrote all that it held."""
+    placements: tuple[int | None, ...] | None = None
+
+
+class Values(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Names that have the same value. It is `data`, or else in each owner's values file under `names[0]`."""
+
+    names: list[str]
+    data: bytes | None = None
+    owners: int | None = None
+    """As for tensors. None means that all ranks held what rank 0 did."""
+
+
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
+    id: str
+    world_size: int
+    tensors: list[Tensors]
+    values: list[Values]
+    aliases: dict[str, str]
+    """Further names of tied tensors."""
+    tilings: list[Tiling]
+    rank_lists: list[list[int]]
+    files: list[File]
+    notes: dict[str, Any] = {}
+    """JSON that belongs to whoever saved, such as the manager's step and metrics."""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+class _Version(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Envelope(_Version):
+    checksum: str
+    body: msgspec.Raw
+
+
+def encode(manifest: Manifest) -> bytes:
+    body = msgspec.json.encode(manifest)
+    return (
+        msgspec.json.encode(_Envelope(FORMAT, VERSION, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body)))
+        + b"\n"
+    )
+
+
+def decode(data: bytes, where: str) -> Manifest:
+    """Raises `DamagedError` unless `data` is a whole manifest, or says that a newer release wrote it."""
+    try:
+        text = data.decode("utf-8-sig")
+        head = msgspec.json.decode(text, type=_Version)
+        if head.format == FORMAT and head.version > VERSION:
+            raise CheckpointError(
+                f"{where} has format version {head.version}, which is newer than this release reads "
+                f"({VERSION}): upgrade dcheckpoint"
+            )
+        envelope = msgspec.json.decode(text, type=_Envelope)
+        if (head.format, head.version) != (FORMAT, VERSION):
+            raise DamagedError(f"{where} is damaged: it says format {head.format!r}, version {head.version}")
+        if xxhash.xxh3_128_hexdigest(msgspec.json.format(envelope.body, indent=-1)) != envelope.checksum:
+            raise DamagedError(f"{where} is damaged: its checksum does not match")
+        manifest = msgspec.json.decode(envelope.body, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DamagedError(f"{where} is damaged: {error}") from error
+    if not _is_sound(manifest):
+        raise DamagedError(f"{where} is damaged: its parts contradict one another")
+    return manifest
+
+
+def read(store: Store) -> Manifest:
+    """The manifest of the checkpoint in `store`. Raises `NotFoundError` if there is none."""
+    return decode(store.read(NAME, SIZE_LIMIT), store.where(NAME))
+
+
+def _is_sound(manifest: Manifest) -> bool:
+    lists, tilings = manifest.rank_lists, manifest.tilings
+    names = [name for group in manifest.tensors for name in group.names]
+    known = set(names)
+
+    def has(index: int | None, length: int) -> bool:
+        return index is None or (0 <= index < len(lists) and len(lists[index]) == length)
+
+    return (
+        manifest.world_size > 0
+        and len(known) == len(names)
+        and known.issuperset(manifest.aliases.values())
+        and all(tiling.is_sound() for tiling in tilings)
+        and all(
+            0 <= g.tiling < len(tilings) and has(g.writers, tilings[g.tiling].count) for g in manifest.tensors
+        )
+        and all(
+            has(g.owners, manifest.world_size) and not (g.differs and g.owners is None)
+            for g in manifest.tensors
+        )
+        and all(g.names and has(g.owners, manifest.world_size) for g in manifest.values)
+        and all(
+            DATA_FILE.fullmatch(f.name(manifest.id))
+            and 8 < f.header < f.size
+            and 0 < f.block <= MAX_BLOCK
+            and f.block % ALIGNMENT == 0
+            for f in manifest.files
+        )
+    )

@@ -1,0 +1,184 @@
+"""The native format, as a catalog."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from dcheckpoint import dtypes
+from dcheckpoint.errors import DamagedError, MismatchError
+from dcheckpoint.formats import manifest as manifests
+from dcheckpoint.formats.catalog import Boxed, Catalog, Extent, StoredTensor, StoredValue, Versions
+from dcheckpoint.formats.manifest import VALUES, File, Manifest, Tensors, Values
+from dcheckpoint.formats.native_file import NativeFile
+from dcheckpoint.sharding.box import Box, Shape
+from dcheckpoint.sizes import KIB, round_up
+from dcheckpoint.state import values
+from dcheckpoint.storage import Store
+
+FORMAT = "native"
+
+
+class _Folder:
+    """Finds the files that hold a box, and makes an object only for those that are asked for."""
+
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self.store, self.manifest = store, manifest
+        self._by_rank: dict[int, list[File]] = {}
+        for entry in manifest.files:
+            self._by_rank.setdefault(entry.rank, []).append(entry)
+        self._opened: dict[int, list[NativeFile]] = {}
+        self._of_box: dict[tuple[int, int, Box], list[NativeFile]] = {}
+
+    def files_of(self, rank: int) -> list[NativeFile]:
+        if rank not in self._opened:
+            files = [NativeFile(self.store, entry, self.manifest.id) for entry in self._by_rank.get(rank, ())]
+            self._opened.setdefault(rank, files)
+        return self._opened[rank]
+
+    def files_for(self, group: Tensors, box: Box) -> list[NativeFile]:
+        key = (group.tiling, group.writers, box)
+        files = self._of_box.get(key)
+        if files is None:
+            writers = self.manifest.rank_lists[group.writers]
+            ranks = {writers[cell] for cell in self.manifest.tilings[group.tiling].cells_in(box)}
+            files = self._of_box[key] = [file for rank in sorted(ranks) for file in self.files_of(rank)]
+        return files
+
+
+class _Tensor(Boxed):
+    def __init__(self, folder: _Folder, group: Tensors, name: str, number: int) -> None:
+        self._folder, self._group, self._name, self._number = folder, group, name, number
+        self.shape = folder.manifest.tilings[group.tiling].shape
+        self.dtype, self.role, self.placements = dtypes.BY_NAME[group.dtype], group.role, group.placements
+
+    def _candidates(self, box: Box) -> list[NativeFile]:
+        return self._folder.files_for(self._group, box)
+
+    def indexes(self, box: Box) -> list[NativeFile]:
+        number = self._number
+        return [file for file in self._candidates(box) if file.entry.first <= number <= file.entry.last]
+
+    def extents(self, box: Box) -> list[Extent]:
+        found: list[Extent] = []
+        for file in self.indexes(box):
+            file.load()
+            if self._name in file.boxes:
+                if file.dtypes[self._name] != self.dtype:
+                    raise DamagedError(f"{file.url} and the manifest disagree on the dtype of {self._name}")
+                found += file.boxes[self._name]
+        return found
+
+
+class _Lowest(_Tensor):
+    """A tensor that differed between ranks, made of the lowest holder's version of each cell."""
+
+    def extents(self, box: Box) -> list[Extent]:
+        manifest, group = self._folder.manifest, self._group
+        tiling, writers = manifest.tilings[group.tiling], manifest.rank_lists[group.writers]
+        return [
+            extent
+            for extent in super().extents(box)
+            if isinstance(extent.file, NativeFile)
+            and any(writers[cell] == extent.file.entry.rank for cell in tiling.cells_in(extent.box))
+        ]
+
+
+class _Version(_Tensor):
+    """One rank's version of a tensor that differed. If that was whole, it has its own shape and dtype."""
+
+    def __init__(self, folder: _Folder, group: Tensors, name: str, number: int, owner: int) -> None:
+        super().__init__(folder, group, name, number)
+        self._owner = owner
+        if folder.manifest.tilings[group.tiling].count == 1:
+            boxes: list[Box] = []
+            for file in self.indexes(Box.whole(self.shape)):
+                file.load()
+                boxes += [extent.box for extent in file.boxes.get(name, ())]
+                self.dtype = file.dtypes.get(name, self.dtype)
+            if not boxes:
+                raise DamagedError(f"{folder.store.url} lacks rank {owner}'s version of {name}")
+            self.shape = _bounds(boxes)
+
+    def _candidates(self, box: Box) -> list[NativeFile]:
+        return self._folder.files_of(self._owner)
+
+    def extents(self, box: Box) -> list[Extent]:
+        found = super().extents(box)
+        if sum(part.numel for extent in found if (part := extent.box.intersect(box))) != box.numel:
+            raise MismatchError(
+                f"{self._name} differed between the ranks that saved it, and this rank now holds another part "
+                "of it than it did then. Load under the saved layout, or pass replicas='lowest'"
+            )
+        return found
+
+
+def _bounds(boxes: Sequence[Box]) -> Shape:
+    return tuple(max(ends) for ends in zip(*([s.stop for s in box.slices] for box in boxes), strict=False))
+
+
+def _read_value(folder: _Folder, name: str, owner: int) -> Any:
+    for file in folder.files_of(owner):
+        if file.entry.kind == VALUES:
+            file.load()
+            for extent in file.boxes.get(name, ()):
+                start, stop = extent.start, extent.start + extent.box.numel
+                first, last = start - start % file.block, min(round_up(stop, file.block), file.size)
+                with file.open() as reader:
+                    data = memoryview(reader.read(first, last - first))
+                file.check(data, first)
+                return values.decode(data[start - first : stop - first], name)
+    raise DamagedError(f"{folder.store.url} lacks rank {owner}'s version of {name}")
+
+
+def _values(folder: _Folder, group: Values) -> tuple[StoredValue, Versions | None]:
+    def of(owner: int) -> StoredValue:
+        if group.data is not None:
+            return StoredValue(partial(values.decode, group.data, group.names[0]))
+        small = all(f.entry.size < 64 * KIB for f in folder.files_of(owner) if f.entry.kind == VALUES)
+        return StoredValue(partial(_read_value, folder, group.names[0], owner), small)
+
+    if group.owners is None:
+        return of(0), None
+    owners = folder.manifest.rank_lists[group.owners]
+    distinct = set(owners) - {-1}
+    return of(min(distinct, default=0)), Versions(owners, of if len(distinct) > 1 else None)
+
+
+def catalog_of(store: Store, manifest: Manifest) -> Catalog:
+    folder = _Folder(store, manifest)
+    groups = {name: group for group in manifest.tensors for name in group.names}
+    size = manifest.size
+    for group in manifest.tensors:
+        if group.dtype not in dtypes.BY_NAME or math.prod(manifest.tilings[group.tiling].shape) > size:
+            raise DamagedError(f"{store.where(manifests.NAME)} is damaged: it describes an impossible tensor")
+    tensors: dict[str, StoredTensor] = {}
+    versions: dict[str, Versions] = {}
+    for number, name in enumerate(sorted(groups)):
+        group = groups[name]
+        tensors[name] = (_Lowest if group.differs else _Tensor)(folder, group, name, number)
+        if group.owners is not None:
+            of: Callable[[int], StoredTensor] = partial(_Version, folder, group, name, number)
+            versions[name] = Versions(manifest.rank_lists[group.owners], of if group.differs else None)
+    for alias, name in manifest.aliases.items():
+        tensors[alias] = tensors[name]
+        if name in versions:
+            versions[alias] = versions[name]
+    stored_values: dict[str, StoredValue] = {}
+    for alike in manifest.values:
+        value, held = _values(folder, alike)
+        stored_values.update(dict.fromkeys(alike.names, value))
+        if held is not None:
+            versions.update(dict.fromkeys(alike.names, held))
+    parts = max((manifest.tilings[group.tiling].count for group in manifest.tensors), default=1)
+    layout = f"{manifest.world_size} rank{'s' * (manifest.world_size > 1)}"
+    return Catalog(
+        FORMAT,
+        store,
+        tensors,
+        stored_values,
+        identity=manifest.id,
+        world_size=manifest.world_size,
+        versions=versions,
+        saved_layout=layout + (f", tensors in up to {parts} parts" if parts > 1 else ""),
+    )

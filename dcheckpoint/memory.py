@@ -1,0 +1,85 @@
+"""Page-aligned host memory, and raw copies to and from it."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import weakref
+
+import torch
+
+from dcheckpoint.errors import CheckpointError
+from dcheckpoint.sizes import KIB, MIB, format_size, round_up
+
+_HUGE_PAGE = 2 * MIB
+
+_memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+
+
+def copy_bytes(target: int, source: int, count: int) -> None:
+    """Copy between host addresses. Short copies keep the GIL, since handing it over costs more."""
+    (ctypes.memmove if count > 256 * KIB else _memmove_with_gil)(target, source, count)
+
+
+def is_raw(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory holds its values in row-major order and nothing else."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat `uint8` view of a tensor for which `is_raw` holds."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+class Buffer:
+    """At least `size` bytes that direct I/O can use. They are freed when the last view of them goes."""
+
+    def __init__(self, size: int, for_cuda: bool = False) -> None:
+        huge = size >= _HUGE_PAGE
+        alignment = _HUGE_PAGE if huge else mmap.PAGESIZE
+        self.size = round_up(max(size, 1), alignment)
+        try:
+            pages = mmap.mmap(-1, self.size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise CheckpointError(f"no memory for a buffer of {format_size(size)}: {error}") from error
+        # A fork during direct I/O, by a data loader say, could otherwise corrupt the transfer.
+        for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE")[: 1 + huge]:
+            with contextlib.suppress(AttributeError, OSError):
+                pages.madvise(getattr(mmap, advice))
+        with torch.inference_mode(False):
+            whole = torch.frombuffer(pages, dtype=torch.uint8)
+            skip = -whole.data_ptr() % alignment
+            self.tensor = whole[skip : skip + self.size]
+        self.view = memoryview(pages)[skip : skip + self.size]
+        self.address = self.tensor.data_ptr()
+        self.for_cuda = for_cuda
+        if for_cuda:
+            # torch's own pinned allocations round up to a power of two and are never given back.
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.address, self.size, 1))
+            weakref.finalize(self, _unregister, whole, self.address, os.getpid()).atexit = False
+
+    def typed(self, start: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+        """A flat view of `count` bytes from `start`, which must be a multiple of the element size."""
+        return self.tensor[start : start + count].view(dtype)
+
+
+def _unregister(pages: torch.Tensor, address: int, owner: int) -> None:
+    """`pages` is an argument so that the memory outlives its registration."""
+    if os.getpid() == owner:
+        torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def wait_for(devices: set[torch.device]) -> None:
+    """Wait until everything queued on the CUDA devices among these, on any stream, has run."""
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+
+def finish_copies(devices: set[torch.device]) -> None:
+    """Wait for this thread's non-blocking copies to or from the CUDA devices among these."""
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()

@@ -1,0 +1,68 @@
+"""Serving requests for boxes of stored and computed tensors, in bounded memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from dcheckpoint.formats.catalog import Computed, StoredTensor
+from dcheckpoint.reading.fetch import fetch
+from dcheckpoint.reading.runs import Request, Run, plan_runs
+from dcheckpoint.sharding.box import Box, slabs
+from dcheckpoint.sizes import MIB
+from dcheckpoint.threads import cores, run_all
+
+Fetch = Callable[[Sequence[Run]], None]
+
+_SLAB_ELEMENTS = 2 * MIB
+_BATCH_BYTES = 64 * MIB
+_MOST_COMPUTING = 4
+
+_Slab = tuple[Computed, Box, torch.Tensor, list[Request]]
+
+
+def _fetch_alone(runs: Sequence[Run]) -> None:
+    fetch(runs, lambda count: None)
+
+
+def read(requests: Sequence[Request], fetch: Fetch = _fetch_alone, runs: Sequence[Run] | None = None) -> None:
+    """Fill every request's tensor. `runs` are `plan_runs(requests)`, for a caller that has them already."""
+    fetch(plan_runs(requests) if runs is None else runs)
+    for batch in _batches(requests):
+        read([request for *_, inputs in batch for request in inputs], fetch)
+        run_all(batch, _compute, min(cores(), _MOST_COMPUTING))
+        batch.clear()
+
+
+def read_box(tensor: StoredTensor, box: Box | None = None) -> torch.Tensor:
+    """A box of a stored tensor, or all of it, as a new tensor on the CPU."""
+    request = _request(tensor, Box.whole(tensor.shape) if box is None else box)
+    read([request])
+    return request.into
+
+
+def _request(tensor: StoredTensor, box: Box) -> Request:
+    return Request(tensor, box, torch.empty(box.shape, dtype=tensor.dtype, device="cpu"))
+
+
+def _batches(requests: Sequence[Request]) -> Iterator[list[_Slab]]:
+    batch: list[_Slab] = []
+    size = 0
+    for request in requests:
+        tensor = request.tensor
+        if isinstance(tensor, Computed) and 0 not in request.box.shape:
+            for box in slabs(request.box, _SLAB_ELEMENTS):
+                inputs = [_request(source, part) for source, part in tensor.inputs(box)]
+                with torch.inference_mode():
+                    batch.append((tensor, box, request.into[box.within(request.box).slices], inputs))
+                size += sum(needed.into.nbytes for needed in inputs)
+                if size >= _BATCH_BYTES:
+                    yield batch
+                    batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _compute(slab: _Slab, worker: int) -> None:
+    tensor, box, into, inputs = slab
+    with torch.inference_mode():
+        into.copy_(tensor.compute(box, [request.into for request in inputs]))

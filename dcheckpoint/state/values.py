@@ -1,0 +1,166 @@
+"""Plain values as bytes: MessagePack, with an extension for each type that it lacks. No pickle."""
+
+import argparse
+import collections
+import datetime
+import decimal
+import fractions
+import math
+import pathlib
+import types
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from dcheckpoint import dtypes
+from dcheckpoint.errors import CheckpointError, DamagedError
+from dcheckpoint.memory import as_bytes
+
+MAX_DEPTH = 100
+
+_NATIVE = frozenset({type(None), bool, float, str, bytes})
+_FACTORIES = {None: None} | {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
+
+
+def _from_array(array: np.ndarray | np.generic) -> list[Any]:
+    if array.dtype.hasobject:
+        raise TypeError("a NumPy array of objects")
+    return [np.lib.format.dtype_to_descr(array.dtype), list(array.shape), array.tobytes()]
+
+
+def _to_array(parts: list[Any]) -> np.ndarray:
+    descr, shape, data = parts
+    dtype = np.lib.format.descr_to_dtype(descr)
+    if dtype.hasobject or math.prod(shape) * dtype.itemsize != len(data):
+        raise ValueError("an array's shape and size do not agree")
+    return np.ndarray(shape, dtype, bytearray(data))
+
+
+def _from_tensor(tensor: torch.Tensor) -> list[Any]:
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return [dense.dtype, list(dense.shape), as_bytes(dense).numpy().tobytes()]
+
+
+def _to_tensor(parts: list[Any]) -> torch.Tensor:
+    dtype, shape, data = parts
+    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+    return flat.view(shape)
+
+
+def _to_dtype(name: str) -> torch.dtype:
+    dtype = vars(torch)[name]
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
+
+
+def _from_defaultdict(mapping: collections.defaultdict[Any, Any]) -> list[Any]:
+    for name, factory in _FACTORIES.items():
+        if mapping.default_factory is factory:
+            return [name, dict(mapping)]
+    raise TypeError("a defaultdict with a factory of its own")
+
+
+def _in_order(items: set[Any] | frozenset[Any]) -> list[Any]:
+    """The same order in every process, so that equal sets have equal bytes."""
+    return sorted(items, key=lambda item: msgspec.msgpack.encode(_lower(item, 1)))
+
+
+# An extension's code is its position here, so entries are only ever added at the end.
+_EXTENSIONS: list[tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = [
+    (tuple, list, tuple),
+    (int, hex, lambda text: int(text, 16)),
+    (set, _in_order, set),
+    (frozenset, _in_order, frozenset),
+    (complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
+    (bytearray, bytes, lambda data: bytearray(memoryview(data))),
+    (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
+    (collections.OrderedDict, dict, collections.OrderedDict),
+    (collections.Counter, dict, collections.Counter),
+    (collections.defaultdict, _from_defaultdict, lambda p: collections.defaultdict(_FACTORIES[p[0]], p[1])),
+    (collections.deque, lambda q: [list(q), q.maxlen], lambda parts: collections.deque(*parts)),
+    (np.ndarray, _from_array, _to_array),
+    (np.generic, _from_array, lambda parts: _to_array(parts)[()]),
+    (torch.Tensor, _from_tensor, _to_tensor),
+    (torch.Size, list, torch.Size),
+    (torch.dtype, dtypes.label, _to_dtype),
+    (torch.device, str, torch.device),
+    (pathlib.PosixPath, str, pathlib.Path),
+    (datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat),
+    (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    (datetime.timedelta, lambda t: [t.days, t.seconds, t.microseconds], lambda p: datetime.timedelta(*p)),
+    (decimal.Decimal, str, decimal.Decimal),
+    (fractions.Fraction, lambda f: [f.numerator, f.denominator], lambda p: fractions.Fraction(p[0], p[1])),
+    (argparse.Namespace, vars, lambda fields: argparse.Namespace(**fields)),
+    (types.SimpleNamespace, vars, lambda fields: types.SimpleNamespace(**fields)),
+]
+_CODES = {kind: code for code, (kind, _, _) in enumerate(_EXTENSIONS)}
+
+
+def _is_flat(items: Any) -> bool:
+    """Whether MessagePack takes these as they are. This spares long lists a call for each item."""
+    kinds = set(map(type, items))
+    if kinds == {int}:
+        return min(items) >= -(2**63) and max(items) < 2**64
+    return kinds <= _NATIVE
+
+
+def _lower(value: Any, depth: int) -> Any:
+    kind = type(value)
+    if kind in _NATIVE or (kind is int and -(2**63) <= value < 2**64):
+        return value
+    if depth > MAX_DEPTH:
+        raise TypeError(f"more than {MAX_DEPTH} levels, or itself")
+    if kind is list:
+        return value if _is_flat(value) else [_lower(item, depth + 1) for item in value]
+    if kind is dict:
+        if _is_flat(value) and _is_flat(value.values()):
+            return value
+        return {_Key.of(_lower(key, depth + 1)): _lower(item, depth + 1) for key, item in value.items()}
+    code = _CODES.get(np.generic if isinstance(value, np.generic) else kind)
+    if code is None:
+        raise TypeError(f"a {kind.__module__}.{kind.__qualname__}")
+    return msgspec.msgpack.Ext(code, _pack(_lower(_EXTENSIONS[code][1](value), depth)))
+
+
+class _Key:
+    """An extension as the key of a dict, for which msgspec's own class will not do: it has no hash."""
+
+    def __init__(self, extension: msgspec.msgpack.Ext) -> None:
+        self.extension = extension
+
+    @staticmethod
+    def of(key: Any) -> Any:
+        return _Key(key) if isinstance(key, msgspec.msgpack.Ext) else key
+
+
+def _pack(lowered: Any) -> bytes:
+    return msgspec.msgpack.encode(lowered, enc_hook=lambda key: key.extension)
+
+
+def encode(value: Any, name: str) -> bytes:
+    """Equal values of equal types give equal bytes. A type that would not come back as it is, is refused."""
+    try:
+        return _pack(_lower(value, 1))
+    except (TypeError, UnicodeEncodeError, msgspec.EncodeError) as error:
+        raise CheckpointError(
+            f"{name} cannot be stored without pickle: it holds {error}. Store plain values, NumPy arrays "
+            "and tensors, or give the object state_dict and load_state_dict"
+        ) from None
+
+
+def decode(data: bytes | memoryview, name: str) -> Any:
+    def unpack(packed: bytes | memoryview, depth: int) -> Any:
+        if depth > MAX_DEPTH + 1:
+            raise ValueError(f"more than {MAX_DEPTH} levels")
+        return msgspec.msgpack.decode(
+            packed, ext_hook=lambda code, inner: _EXTENSIONS[code][2](unpack(inner, depth + 1))
+        )
+
+    try:
+        return unpack(data, 0)
+    except Exception as error:  # each type's constructor has its own way to refuse
+        raise DamagedError(f"the value {name} is damaged: {type(error).__name__}: {error}") from error

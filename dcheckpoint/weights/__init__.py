@@ -1,0 +1,1 @@
+"""An opened checkpoint, and the views of it."""

@@ -1,0 +1,150 @@
+"""An opened checkpoint: a read-only mapping from names to plain values and lazy tensors."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NoReturn
+
+from dcheckpoint import names
+from dcheckpoint.errors import CheckpointError, MismatchError, nearest
+from dcheckpoint.formats.catalog import Boxed, Catalog, StoredTensor, StoredValue
+from dcheckpoint.formats.detect import open_catalog
+from dcheckpoint.sharding.box import Box
+from dcheckpoint.state.roles import MOMENTS, PARAMETERS
+from dcheckpoint.storage import open_store
+from dcheckpoint.weights.lazy import LazyTensor
+from dcheckpoint.weights.renamed import renamed
+
+
+class NoSuchEntryError(CheckpointError, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Checkpoint(Mapping[str, Any]):
+    """An entry that differed between the saving ranks gives the lowest rank's; `versions` gives them all."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+
+    @property
+    def format(self) -> str:
+        return self.catalog.format
+
+    @property
+    def optimizer_map(self) -> dict[str, dict[str, bool]]:
+        """For each parameter, its optimizer states, and whether each is shaped like it."""
+        catalog = self.catalog
+        states: dict[str, dict[str, bool]] = {}
+        owners = {}
+        for name in catalog.values:
+            if name.endswith(names.KIND) and catalog.values[name].read() == "optimizer":
+                prefix = name.removesuffix(names.KIND) + "/"
+                for other in catalog.values:
+                    if other.startswith(prefix) and other.endswith(names.OPTIONS):
+                        owner = other.removesuffix(names.OPTIONS)
+                        owners[owner] = states.setdefault(owner.removeprefix(prefix), {})
+        for name in (*catalog.tensors, *catalog.values):
+            owner, _, key = name.rpartition("/")
+            if owner in owners and not names.is_note(name):
+                tensor = catalog.tensors.get(name)
+                owners[owner][names.unescape(key)] = tensor is not None and tensor.role in MOMENTS
+        return states
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "Checkpoint":
+        """This checkpoint under other names. An entry for which `rename` gives None is left out.
+
+        Optimizer states follow their parameter, unless `rename` itself changes their names.
+        """
+        return Checkpoint(renamed(self.catalog, rename))
+
+    def versions(self, name: str) -> list[Any]:
+        """What each saving rank held under `name`, or None where it held nothing."""
+        versions, lowest = self.catalog.versions.get(name), self._entry(name)
+        if versions is None:
+            return [self[name]] * self.catalog.world_size
+        held = {o: _given(versions.of(o) if versions.of else lowest) for o in set(versions.owners) - {-1}}
+        return [held.get(owner) for owner in versions.owners]
+
+    def __getitem__(self, name: str) -> Any:
+        entry, versions = self._entry(name), self.catalog.versions.get(name)
+        if isinstance(entry, StoredTensor) and entry.role in PARAMETERS and versions and versions.of:
+            return LazyTensor(_Diverged(name, entry))
+        return _given(entry)
+
+    def _entry(self, name: str) -> StoredTensor | StoredValue:
+        catalog = self.catalog
+        found = catalog.tensors.get(name) or catalog.values.get(name) or self._inner_values.get(name)
+        if found is None:
+            close = nearest(name, self) if isinstance(name, str) else []
+            hint = f"; the nearest names are {', '.join(close)}" if close else ""
+            raise NoSuchEntryError(f"{catalog.store.url} has no entry {name!r}{hint}")
+        return found
+
+    @cached_property
+    def _inner_values(self) -> dict[str, StoredValue]:
+        """Each level of the small dicts, by name: `scheduler/last_epoch` as well as `scheduler`."""
+        inner: dict[str, StoredValue] = {}
+
+        def descend(name: str, value: Any, read: Callable[[], Any]) -> None:
+            if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+                for key, item in value.items():
+                    below = inner[f"{name}/{names.escape(key)}"] = StoredValue(lambda key=key: read()[key])  # type: ignore[misc]
+                    descend(f"{name}/{names.escape(key)}", item, below.read)
+
+        for name, stored in self.catalog.values.items():
+            if stored.small and not names.is_note(name):
+                descend(name, stored.read(), stored.read)
+        return inner
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [name for name in (*self.catalog.tensors, *self.catalog.values) if not names.is_note(name)]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.catalog.tensors or name in self.catalog.values or name in self._inner_values
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __repr__(self) -> str:
+        return f"<{self.format} checkpoint at {self.catalog.store.url}, {len(self)} entries>"
+
+
+def _given(entry: StoredTensor | StoredValue) -> Any:
+    return LazyTensor(entry) if isinstance(entry, StoredTensor) else entry.read()
+
+
+def diverged(name: str) -> MismatchError:
+    """The error for a parameter that the saving ranks held differently."""
+    return MismatchError(
+        f"the parameter {name} differed between the ranks that saved it: they had diverged, or it was a shard "
+        "that no Layout described. Pass the module as PerRank(module) for each rank's own, or "
+        "replicas='lowest' for the lowest rank's"
+    )
+
+
+class _Diverged(Boxed):
+    def __init__(self, name: str, like: StoredTensor) -> None:
+        self._name, self.shape, self.dtype = name, like.shape, like.dtype
+
+    def extents(self, box: Box) -> NoReturn:
+        raise diverged(self._name)
+
+
+def open(
+    path: str | os.PathLike[str],
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    tp_rank: int | None = None,
+    splits: Mapping[str, int] | None = None,
+) -> Checkpoint:
+    """Open a checkpoint of any known format. No tensor bytes are read until they are asked for.
+
+    `tp_rank` gives one tensor-parallel rank's pieces, with the pipeline stages merged. `splits` gives, by
+    pattern, the dimension along which such pieces join, where the format does not record it.
+    """
+    return Checkpoint(open_catalog(open_store(path, storage_options), tp_rank, splits))
