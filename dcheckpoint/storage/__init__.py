@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from dcheckpoint.errors import CheckpointError
+from dcheckpoint.errors import CheckpointError, StorageError
 from dcheckpoint.storage.base import ALIGNMENT, Entry, Reader, Store, Writer
 from dcheckpoint.storage.local import LocalStore
 from dcheckpoint.storage.location import locate
@@ -30,8 +30,10 @@ def open_store(
     if location.protocol == "file":
         return LocalStore(location.path)
     if location.protocol == "s3":
-        from dcheckpoint.storage.s3 import open_s3
-
+        try:
+            from dcheckpoint.storage.s3 import open_s3
+        except ImportError as error:
+            raise StorageError(f"Cannot open {location.url}: {error}. Install s3fs") from error
         return open_s3(location, storage_options or {}, timeout)
     from dcheckpoint.storage.generic import open_generic
 

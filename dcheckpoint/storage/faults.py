@@ -1,7 +1,15 @@
 """The errors that all stores share, and keeping credentials out of them."""
 
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
 from dcheckpoint.errors import CheckpointError, DamagedError, ExistsError, NotFoundError
 from dcheckpoint.sizes import format_size
+
+_SECRET_NAME = re.compile(
+    r"key|secret|token|pass|credential|auth|user|sas|connection_string|cookie", re.IGNORECASE
+)
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
 def not_found(where: str) -> NotFoundError:
@@ -18,3 +26,29 @@ def cut_short(where: str, end: int) -> DamagedError:
 
 def too_large(where: str, limit: int) -> CheckpointError:
     return CheckpointError(f"{where} is larger than the limit of {format_size(limit)} for such a file")
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def secrets_in(options: object, secret: bool = False) -> Iterator[str]:
+    """The values, at any depth, whose names suggest a credential."""
+    if isinstance(options, Mapping):
+        for name, value in options.items():
+            yield from secrets_in(value, secret or bool(_SECRET_NAME.search(str(name))))
+    elif isinstance(options, list | tuple):
+        for value in options:
+            yield from secrets_in(value, secret)
+    elif secret and options and isinstance(options, str | bytes):
+        # A message may quote a value, which spells out the line break that a pasted one often has.
+        yield from (str(options).strip(), repr(options).removeprefix("b")[1:-1])
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        # A very short one is only hidden as a word of its own, or no message would stay readable.
+        text = re.sub(
+            re.escape(secret) if len(secret) > 5 else rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text
+        )
+    return _LOGIN.sub("", text)

@@ -1,0 +1,321 @@
+"""A folder on any other fsspec file system."""
+
+import contextlib
+import datetime
+import posixpath
+import threading
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+import fsspec
+from fsspec.spec import AbstractBufferedFile
+
+from dcheckpoint.errors import CheckpointError, StorageError
+from dcheckpoint.sizes import MIB
+from dcheckpoint.storage.base import Entry, Reader, Store, Writer
+from dcheckpoint.storage.faults import cut_short, describe, not_found, redact, secrets_in, taken, too_large
+from dcheckpoint.storage.local_files import is_temporary, temporary_beside
+from dcheckpoint.storage.location import Location
+
+T = TypeVar("T")
+
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+def open_generic(location: Location, options: Mapping[str, Any]) -> "GenericStore":
+    return GenericStore(_System(location, options), location.url, "")
+
+
+class _System:
+    """The file system, made at its first use, since some connect when they are made."""
+
+    def __init__(self, location: Location, options: Mapping[str, Any]) -> None:
+        self._location, self._options = location, options
+        self._lock = threading.Lock()
+        self._opened: tuple[Any, str] | None = None
+        self.turns = threading.RLock()
+
+    def _open(self) -> tuple[Any, str]:
+        with self._lock:
+            if self._opened is None:
+                url = self._location.path
+                # The HTTP file system hands options that it does not know to each request.
+                fresh = {} if "::" in url or url.startswith("http") else {"skip_instance_cache": True}
+                self._opened = fsspec.core.url_to_fs(url, **(fresh | dict(self._options)))
+            return self._opened
+
+    def run(self, task: str, relative: str, work: Callable[[Any, str], T]) -> T:
+        """Call `work(file system, path)`. Any error becomes a `StorageError`, "Cannot `task`"."""
+        try:
+            system, root = self._open()
+            # Blocking file systems (FTP, archives) tend to have one connection or one file position.
+            with contextlib.nullcontext() if _is_concurrent(system) else self.turns:
+                return work(system, _join(root, relative))
+        except CheckpointError as error:
+            failure = type(error)(*error.args)
+        except Exception as error:
+            reason = (
+                "this storage cannot do that" if isinstance(error, NotImplementedError) else describe(error)
+            )
+            secrets = [*self._location.secrets, *secrets_in(self._options)]
+            failure = StorageError(f"Cannot {task}: {redact(reason, secrets)}")
+        # Raised out here so that the original, which may hold a credential, is not chained to it.
+        raise failure
+
+
+def _is_concurrent(system: Any) -> bool:
+    return system.async_impl or system.protocol == "hf"
+
+
+def _join(root: str, relative: str) -> str:
+    """`root` followed by `relative`, which may lead up first. A web address keeps its query."""
+    root, mark, query = root.partition("?") if root.startswith(("http://", "https://")) else (root, "", "")
+    for level in filter(None, relative.split("/")):
+        root = posixpath.dirname(root.rstrip("/")) if level == ".." else posixpath.join(root, level)
+    return root + mark + query
+
+
+class GenericStore(Store):
+    remote = True
+    concurrency = 8
+    read_size = 8 * MIB
+    read_gap = MIB
+
+    def __init__(self, system: _System, url: str, relative: str) -> None:
+        self._system, self.url, self._relative = system, url, relative
+
+    def run(self, action: str, name: str, work: Callable[[Any, str], T]) -> T:
+        return self._system.run(
+            f"{action} {self.where(name) if name else self.url}", f"{self._relative}/{name}", work
+        )
+
+    def where(self, name: str) -> str:
+        return self.url + name if self.url.endswith("/") else f"{self.url}/{name}"
+
+    def part_size(self, size: int) -> int:
+        return 8 * MIB
+
+    def child(self, name: str) -> "GenericStore":
+        return GenericStore(self._system, self.where(name).rstrip("/"), f"{self._relative}/{name}")
+
+    def parent(self) -> tuple["GenericStore", str]:
+        scheme, _, rest = self.url.partition("://")
+        rest, chain, outer = rest.partition("::")
+        folder, name = posixpath.split(rest)
+        return GenericStore(self._system, f"{scheme}://{folder}{chain}{outer}", f"{self._relative}/.."), name
+
+    def stat(self, name: str) -> Entry | None:
+        def work(system: Any, path: str) -> Entry | None:
+            system.invalidate_cache()
+            try:
+                entry = _entry(name, system.info(path))
+            except _ABSENT as error:
+                _confirm_absence(error)
+                return None
+            return None if entry.is_folder else entry
+
+        return self.run("look up", name, work)
+
+    def list(self, recursive: bool = False) -> list[Entry]:
+        entries = []
+        for entry in self.run("list", "", _listing):
+            if recursive and entry.is_folder:
+                below = self.child(entry.name).list(recursive=True)
+                entries += [Entry(f"{entry.name}/{e.name}", e.size, e.modified) for e in below]
+            elif not is_temporary(entry.name):
+                entries.append(entry)
+        return sorted(entries, key=lambda entry: entry.name)
+
+    def read(self, name: str, limit: int) -> bytes:
+        if not (entry := self.stat(name)):
+            raise not_found(self.where(name))
+        if entry.size <= limit:
+            data = self.run("read", name, lambda system, path: system.cat_file(path))
+            if len(data) <= limit:
+                return data
+        raise too_large(self.where(name), limit)
+
+    def open(self, name: str, shared: bool = False) -> Reader:
+        return _Reader(self, name)
+
+    def put(self, name: str, data: bytes, exclusive: bool = False) -> None:
+        with self._system.turns:
+            if exclusive and self.stat(name):
+                if not self.holds(name, data):
+                    raise taken(self.where(name))
+                return
+            writer = self.create(name, len(data))
+            try:
+                writer.write(memoryview(data), 0, len(data))
+                writer.finish()
+            finally:
+                writer.abort()
+
+    def create(self, name: str, size: int) -> Writer:
+        return _Writer(self, name)
+
+    def sync(self) -> None:
+        """fsspec offers nothing beyond closing a file."""
+
+    def link(self, source: Store, source_name: str, name: str) -> bool:
+        return False
+
+    def delete(self, names: Collection[str]) -> None:
+        for name in names:
+            self.run("delete", name, _remove)
+
+    def tidy(self) -> None:
+        entries = self.run("list", "", _listing)
+        self.delete([entry.name for entry in entries if is_temporary(entry.name)])
+        if not self.list(recursive=True):
+            for entry in entries:
+                if entry.is_folder:
+                    self.child(entry.name).tidy()
+            self.run("remove", "", _remove_folder)
+
+
+def _confirm_absence(error: OSError) -> None:
+    """Some file systems call any failure "not found", and keep the true one as its cause."""
+    cause = error.__cause__
+    status = getattr(cause, "status", None) or getattr(getattr(cause, "response", None), "status_code", None)
+    broken = isinstance(cause, OSError) and not isinstance(cause, _ABSENT) and (cause.errno or not cause.args)
+    if cause and (status not in (404, 410) if status else broken):
+        raise cause
+
+
+def _entry(name: str, info: dict[str, Any]) -> Entry:
+    time = next(
+        (info[key] for key in ("mtime", "LastModified", "last_modified", "created") if key in info), 0
+    )
+    time = time.timestamp() if isinstance(time, datetime.datetime) else time
+    folder = info["type"] == "directory"
+    return Entry(
+        name, 0 if folder else info.get("size") or 0, time if isinstance(time, int | float) else 0, folder
+    )
+
+
+def _listing(system: Any, path: str) -> list[Entry]:
+    system.invalidate_cache()
+    try:
+        items = system.ls(path, detail=True)
+    except _ABSENT as error:
+        _confirm_absence(error)
+        return []
+    # The listing of a file is that file.
+    inside = (item for item in items if item["name"].strip("/") != path.strip("/"))
+    return [_entry(posixpath.basename(item["name"].rstrip("/")), item) for item in inside]
+
+
+def _remove(system: Any, path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        system.rm_file(path)  # `rm` would expand globs
+
+
+def _remove_folder(system: Any, path: str) -> None:
+    # On object stores, which have no folders, `rmdir` is for deleting a bucket.
+    if not system.async_impl:
+        with contextlib.suppress(OSError, NotImplementedError):
+            system.rmdir(path)
+
+
+class _Reader(Reader):
+    def __init__(self, store: GenericStore, name: str) -> None:
+        self._store, self._name = store, name
+
+    def read_into(self, buffer: memoryview, offset: int, count: int) -> None:
+        if count == 0:
+            return
+        where, end = self._store.where(self._name), offset + count
+
+        def fetch(system: Any, path: str) -> bytes:
+            if system.async_impl:
+                return system.cat_file(path, start=offset, end=end)
+            return system.cat_file(path, start=offset, end=end, cache_type="none")
+
+        try:
+            data = self._store.run("read", self._name, fetch)
+            if len(data) != count:
+                raise StorageError(f"Cannot read {where}: asked for {count} bytes and got {len(data)}")
+        except StorageError:
+            if not (entry := self._store.stat(self._name)):
+                raise not_found(where) from None
+            if entry.size < end:
+                raise cut_short(where, end) from None
+            raise
+        buffer.cast("B")[:count] = data
+
+    def close(self) -> None:
+        """Nothing is held between reads."""
+
+
+class _Writer(Writer):
+    """fsspec's files are written from start to end, so each part waits for those before it."""
+
+    def __init__(self, store: GenericStore, name: str) -> None:
+        self._store, self._name = store, name
+        self._turn = threading.Condition()
+        self._position = 0
+        self._failure: str | None = None
+        self._temporary: str | None = None
+        self._file: Any = None
+        store.run("write", name, self._open)
+
+    def _open(self, system: Any, path: str) -> None:
+        # Object stores show a file once it is whole, and rename by copying. Others need the rename.
+        if not _is_concurrent(system):
+            system.makedirs(posixpath.dirname(path), exist_ok=True)
+            self._temporary = temporary_beside(path)
+        self._file = system.open(self._temporary or path, "wb")
+
+    def _step(self, work: Callable[[Any, str], object]) -> None:
+        if self._failure:
+            raise StorageError(self._failure)
+        try:
+            self._store.run("write", self._name, work)
+        except BaseException as error:
+            self._failure = str(error) or describe(error)
+            raise
+        finally:
+            self._turn.notify_all()
+
+    def write(self, buffer: memoryview, offset: int, count: int) -> None:
+        with self._turn:
+            self._turn.wait_for(lambda: self._failure or self._position == offset)
+            self._step(lambda *_: self._file.write(bytes(buffer[:count])))
+            self._position += count
+
+    def finish(self) -> None:
+        def publish(system: Any, path: str) -> None:
+            self._file.close()
+            if self._temporary:
+                _rename(system, self._temporary, path)
+
+        with self._turn:
+            self._step(publish)
+            self._file = None
+
+    def abort(self) -> None:
+        def discard(system: Any, path: str) -> None:
+            if self._temporary:
+                with contextlib.suppress(Exception):
+                    file.close()
+                _remove(system, self._temporary)
+            elif isinstance(file, AbstractBufferedFile):
+                file.closed = True  # or collecting it would publish what it holds
+                file.discard()
+
+        with self._turn:
+            self._failure = self._failure or f"Cannot write {self._store.where(self._name)}: it was aborted"
+            self._turn.notify_all()
+            file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(CheckpointError):
+                self._store.run("abort", self._name, discard)
+
+
+def _rename(system: Any, source: str, target: str) -> None:
+    if type(system).mv is not fsspec.AbstractFileSystem.mv:
+        system.mv(source, target)
+    else:  # the inherited one expands globs
+        system.cp_file(source, target)
+        system.rm_file(source)
