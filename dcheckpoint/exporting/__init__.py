@@ -1,0 +1,1 @@
+"""Copies of a checkpoint: for Hugging Face, for `torch.load`, and native."""
