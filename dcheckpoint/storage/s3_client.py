@@ -188,6 +188,8 @@ def _judge(error: Exception) -> tuple[str, bool, str]:
         advice = "set the AWS settings, or give storage_options a key and secret, or anon=True"
         return "", False, f"found no credentials: {advice}"
     cause = describe(error)
+    if "Invalid header value" in cause:  # which it goes on to quote
+        return "", False, f"a credential or an option holds a line break: {_CREDENTIALS}"
     if isinstance(error, boto.ReadTimeoutError | TimeoutError) or "timed out" in repr(error.__context__):
         cause = f"the transfer stalled ({cause})"
     wrong_tls = "CERTIFICATE_VERIFY_FAILED" in cause or "WRONG_VERSION_NUMBER" in cause
