@@ -16,6 +16,18 @@ _HUGE_PAGE = 2 * MIB
 _memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
+_view_of_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
+    ("PyMemoryView_FromMemory", ctypes.pythonapi)
+)
+_READ_ONLY = 0x100
+
+
+def view_of(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a CPU tensor for which `is_raw` holds, for as long as the caller keeps the tensor.
+
+    A NumPy view would stop its storage from ever being resized, which FSDP needs to do.
+    """
+    return _view_of_memory(tensor.data_ptr(), tensor.nbytes, _READ_ONLY) if tensor.numel() else memoryview(b"")
 
 
 def copy_bytes(target: int, source: int, count: int) -> None:

@@ -118,6 +118,7 @@ def _bounds(boxes: Sequence[Box]) -> Shape:
 
 
 def _read_value(folder: _Folder, name: str, owner: int) -> Any:
+    parts = []
     for file in folder.files_of(owner):
         if file.entry.kind == VALUES:
             file.load()
@@ -127,8 +128,10 @@ def _read_value(folder: _Folder, name: str, owner: int) -> Any:
                 with file.open() as reader:
                     data = memoryview(reader.read(first, last - first))
                 file.check(data, first)
-                return values.decode(data[start - first : stop - first], name)
-    raise DamagedError(f"{folder.store.url} lacks rank {owner}'s version of {name}")
+                parts.append(data[start - first : stop - first])
+    if not parts:
+        raise DamagedError(f"{folder.store.url} lacks rank {owner}'s version of {name}")
+    return values.decode(parts[0] if len(parts) == 1 else b"".join(parts), name)
 
 
 def _values(folder: _Folder, group: Values) -> tuple[StoredValue, Versions | None]:

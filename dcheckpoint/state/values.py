@@ -17,7 +17,7 @@ import torch
 
 from dcheckpoint import dtypes
 from dcheckpoint.errors import CheckpointError, DamagedError
-from dcheckpoint.memory import as_bytes
+from dcheckpoint.memory import view_of
 
 MAX_DEPTH = 100
 
@@ -41,7 +41,7 @@ def _to_array(parts: list[Any]) -> np.ndarray:
 
 def _from_tensor(tensor: torch.Tensor) -> list[Any]:
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return [dense.dtype, list(dense.shape), as_bytes(dense).numpy().tobytes()]
+    return [dense.dtype, list(dense.shape), bytes(view_of(dense))]
 
 
 def _to_tensor(parts: list[Any]) -> torch.Tensor:
