@@ -1,16 +1,22 @@
 """Copying a native checkpoint byte for byte, checked on the way."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from dcheckpoint.errors import CheckpointError, DamagedError, ExistsError
 from dcheckpoint.formats import manifest as manifests
-from dcheckpoint.formats.native_file import NativeFile, content_hash
+from dcheckpoint.formats.native_file import NativeFile
 from dcheckpoint.memory import Buffer
 from dcheckpoint.progress import Progress
-from dcheckpoint.storage import Store
+from dcheckpoint.reading.fetch import Readers
+from dcheckpoint.saving.writing import Image, write_images
+from dcheckpoint.storage import Entry, Store
 from dcheckpoint.threads import run_all
 from dcheckpoint.weights.verify import check_file
+
+_FILES_AT_ONCE = 32
+"""Enough to keep small files flowing, and few enough that their headers take little memory."""
 
 
 class StoppedError(CheckpointError):
@@ -27,61 +33,51 @@ def copy_file(
 ) -> bool:
     """Copy one data file, unless `target` holds it already with every byte right. Gives whether it copied.
 
-    Its name is durable after `target.sync()`. `progress` gets byte counts that add up to the file's size.
+    The file is durable on return. `progress` gets byte counts that add up to the file's size.
     Raises `DamagedError` only for a fault of the source, and `StoppedError` soon after `stop` is set.
     """
 
+    return bool(_copy_files(source, target, [file], save_id, progress, stop))
+
+
+def _copy_files(
+    source: Store,
+    target: Store,
+    files: Sequence[manifests.File],
+    save_id: str,
+    progress: Callable[[int], object],
+    stop: threading.Event | None,
+) -> int:
     def go_on(count: int = 0) -> None:
         if stop is not None and stop.is_set():
             raise StoppedError(f"the copy to {target.url} was stopped")
 
     go_on()
-    if _is_sound(NativeFile(target, file, save_id), go_on):
-        progress(file.size)
-        return False
-    original = NativeFile(source, file, save_id)
-    original.load()
-    step = target.part_size(file.size)
-    buffers: dict[int, Buffer] = {}
-    with original.open() as reader:
-        sums = reader.read(original.size, file.size - original.size)
-        if content_hash(reader.read(0, file.header), sums) != file.hash:
-            raise DamagedError(f"{original.url} changed while it was being copied")
-        writer = target.create(original.name, file.size)
+    found: dict[manifests.File, Entry | None] = {}
+    run_all(files, lambda file, _: found.setdefault(file, target.stat(file.name(save_id))), target.concurrency)
+    originals = []
+    for file in files:
+        if found[file] and _is_sound(NativeFile(target, file, save_id), go_on):
+            progress(file.size)
+        else:
+            originals.append(NativeFile(source, file, save_id))
+    run_all(originals, lambda original, _: original.load(), source.concurrency)
+    readers = Readers()
 
-        def copy_part(start: int, worker: int) -> None:
-            try:
-                go_on()
-                if worker not in buffers:
-                    buffers[worker] = Buffer(min(step, file.size))
-                view, count = buffers[worker].view, min(step, file.size - start)
-                data = max(0, min(count, original.size - start))
-                if data:
-                    reader.read_into(view, start, data)
-                    original.check(view[:data], start)
-                first = max(0, start - original.size)
-                view[data:count] = sums[first : first + count - data]
-                writer.write(view, start, count)
-                progress(count)
-            except BaseException as error:
-                errors.append(error)
-                writer.abort()
-                raise errors[0] from None
+    def fill(original: NativeFile, buffer: Buffer, shift: int, start: int, stop: int) -> None:
+        go_on()
+        readers.read(original, start, stop, buffer.view[start + shift :])
 
-        errors: list[BaseException] = []
-        try:
-            run_all(range(0, file.size, step), copy_part, target.concurrency)
-            writer.finish()
-        except BaseException:
-            writer.abort()
-            raise
-    return True
+    # The header comes through `fill` as well, since only whole blocks can be checked.
+    images = [Image(file.name, file.entry.size, b"", partial(fill, file), file.block) for file in originals]
+    try:
+        write_images(target, images, progress)
+    finally:
+        readers.close()
+    return len(images)
 
 
 def _is_sound(file: NativeFile, progress: Callable[[int], object]) -> bool:
-    found = file.store.stat(file.name)
-    if found is None or found.size != file.entry.size:
-        return False
     try:
         check_file(file, progress)
     except DamagedError:
@@ -108,9 +104,8 @@ def copy_checkpoint(
     if not committed and not overwrite and target.stat(manifests.NAME):
         raise ExistsError(f"{target.url} holds another checkpoint: choose another path, or overwrite it")
     with Progress(f"copy {source.url} to {target.url}", manifest.size, shown) as progress:
-        for file in manifest.files:
-            copy_file(source, target, file, manifest.id, progress.add, stop)
-        target.sync()
+        for at in range(0, len(manifest.files), _FILES_AT_ONCE):
+            _copy_files(source, target, manifest.files[at : at + _FILES_AT_ONCE], manifest.id, progress.add, stop)
         if not committed:
             target.put(manifests.NAME, data, exclusive=not overwrite)
     matches = (manifests.DATA_FILE.fullmatch(entry.name) for entry in target.list())
