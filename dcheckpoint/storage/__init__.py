@@ -1,5 +1,6 @@
 """Bytes on local disks, on S3 and on any other fsspec file system, behind one interface."""
 
+import concurrent.futures.thread  # noqa: F401 (fsspec needs it, and it cannot be imported during exit)
 import os
 from collections.abc import Mapping
 from typing import Any

@@ -54,7 +54,8 @@ class Reader(ABC):
 class Writer(ABC):
     """A new file of known size, written in parts of `Store.part_size(size)` bytes.
 
-    Parts are started in order, by several threads at once. Only the last may be shorter.
+    Parts are started in order, by several threads at once. Only the last may be shorter. A `write`
+    may wait for the parts before it, so a thread that fails calls `abort` before it waits for others.
     """
 
     @abstractmethod
@@ -149,7 +150,10 @@ class Store(ABC):
     @abstractmethod
     def tidy(self) -> None:
         """Clear what dead writers left in this folder beside files: unfinished uploads and temporary
-        files of `put`. Then remove the folder if it is empty. Only for a folder that nobody writes to."""
+        files of `put`. Then remove the folder if it is empty. Only for a folder that nobody writes to.
+
+        What is being written in the folders below it is left alone.
+        """
 
     def where(self, name: str) -> str:
         """The address of a file, for a message."""

@@ -3,12 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 
-from dcheckpoint.errors import CheckpointError, DamagedError, ExistsError, NotFoundError
+from dcheckpoint.errors import CheckpointError, DamagedError, ExistsError, NotFoundError, StorageError
 from dcheckpoint.sizes import format_size
 
-_SECRET_NAME = re.compile(
-    r"key|secret|token|pass|credential|auth|user|sas|connection_string|cookie", re.IGNORECASE
-)
+_SECRET_NAME = re.compile(r"key|secret|token|pass|credential|auth|user|sas|connection_string|cookie", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
@@ -26,6 +24,18 @@ def cut_short(where: str, end: int) -> DamagedError:
 
 def too_large(where: str, limit: int) -> CheckpointError:
     return CheckpointError(f"{where} is larger than the limit of {format_size(limit)} for such a file")
+
+
+def check_whole(where: str, written: int, size: int) -> None:
+    if written != size:
+        raise StorageError(f"Cannot finish {where}: {written} of its {size} bytes were written")
+
+
+def front(buffer: memoryview, count: int) -> memoryview:
+    """The first `count` bytes of `buffer`. A plain slice would silently give fewer."""
+    if not 0 <= count <= buffer.nbytes:
+        raise StorageError(f"Cannot move {count} bytes through a buffer of {buffer.nbytes}")
+    return buffer.cast("B")[:count] if count else memoryview(b"")
 
 
 def describe(error: BaseException) -> str:
@@ -48,7 +58,5 @@ def secrets_in(options: object, secret: bool = False) -> Iterator[str]:
 def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         # A very short one is only hidden as a word of its own, or no message would stay readable.
-        text = re.sub(
-            re.escape(secret) if len(secret) > 5 else rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text
-        )
+        text = re.sub(re.escape(secret) if len(secret) > 5 else rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
     return _LOGIN.sub("", text)

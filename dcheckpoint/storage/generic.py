@@ -13,7 +13,17 @@ from fsspec.spec import AbstractBufferedFile
 from dcheckpoint.errors import CheckpointError, StorageError
 from dcheckpoint.sizes import MIB
 from dcheckpoint.storage.base import Entry, Reader, Store, Writer
-from dcheckpoint.storage.faults import cut_short, describe, not_found, redact, secrets_in, taken, too_large
+from dcheckpoint.storage.faults import (
+    check_whole,
+    cut_short,
+    describe,
+    front,
+    not_found,
+    redact,
+    secrets_in,
+    taken,
+    too_large,
+)
 from dcheckpoint.storage.local_files import is_temporary, temporary_beside
 from dcheckpoint.storage.location import Location
 
@@ -38,10 +48,8 @@ class _System:
     def _open(self) -> tuple[Any, str]:
         with self._lock:
             if self._opened is None:
-                url = self._location.path
-                # The HTTP file system hands options that it does not know to each request.
-                fresh = {} if "::" in url or url.startswith("http") else {"skip_instance_cache": True}
-                self._opened = fsspec.core.url_to_fs(url, **(fresh | dict(self._options)))
+                options = {"skip_instance_cache": True, **self._options}
+                self._opened = fsspec.core.url_to_fs(self._location.path, **options)
             return self._opened
 
     def run(self, task: str, relative: str, work: Callable[[Any, str], T]) -> T:
@@ -54,9 +62,7 @@ class _System:
         except CheckpointError as error:
             failure = type(error)(*error.args)
         except Exception as error:
-            reason = (
-                "this storage cannot do that" if isinstance(error, NotImplementedError) else describe(error)
-            )
+            reason = "this storage cannot do that" if isinstance(error, NotImplementedError) else describe(error)
             secrets = [*self._location.secrets, *secrets_in(self._options)]
             failure = StorageError(f"Cannot {task}: {redact(reason, secrets)}")
         # Raised out here so that the original, which may hold a credential, is not chained to it.
@@ -85,9 +91,7 @@ class GenericStore(Store):
         self._system, self.url, self._relative = system, url, relative
 
     def run(self, action: str, name: str, work: Callable[[Any, str], T]) -> T:
-        return self._system.run(
-            f"{action} {self.where(name) if name else self.url}", f"{self._relative}/{name}", work
-        )
+        return self._system.run(f"{action} {self.where(name) if name else self.url}", f"{self._relative}/{name}", work)
 
     def where(self, name: str) -> str:
         return self.url + name if self.url.endswith("/") else f"{self.url}/{name}"
@@ -106,7 +110,7 @@ class GenericStore(Store):
 
     def stat(self, name: str) -> Entry | None:
         def work(system: Any, path: str) -> Entry | None:
-            system.invalidate_cache()
+            system.invalidate_cache(path)
             try:
                 entry = _entry(name, system.info(path))
             except _ABSENT as error:
@@ -152,7 +156,7 @@ class GenericStore(Store):
                 writer.abort()
 
     def create(self, name: str, size: int) -> Writer:
-        return _Writer(self, name)
+        return _Writer(self, name, size)
 
     def sync(self) -> None:
         """fsspec offers nothing beyond closing a file."""
@@ -184,18 +188,14 @@ def _confirm_absence(error: OSError) -> None:
 
 
 def _entry(name: str, info: dict[str, Any]) -> Entry:
-    time = next(
-        (info[key] for key in ("mtime", "LastModified", "last_modified", "created") if key in info), 0
-    )
+    time = next((info[key] for key in ("mtime", "LastModified", "last_modified", "created") if key in info), 0)
     time = time.timestamp() if isinstance(time, datetime.datetime) else time
     folder = info["type"] == "directory"
-    return Entry(
-        name, 0 if folder else info.get("size") or 0, time if isinstance(time, int | float) else 0, folder
-    )
+    return Entry(name, 0 if folder else info.get("size") or 0, time if isinstance(time, int | float) else 0, folder)
 
 
 def _listing(system: Any, path: str) -> list[Entry]:
-    system.invalidate_cache()
+    system.invalidate_cache(path)
     try:
         items = system.ls(path, detail=True)
     except _ABSENT as error:
@@ -242,7 +242,7 @@ class _Reader(Reader):
             if entry.size < end:
                 raise cut_short(where, end) from None
             raise
-        buffer.cast("B")[:count] = data
+        front(buffer, count)[:] = data
 
     def close(self) -> None:
         """Nothing is held between reads."""
@@ -251,8 +251,8 @@ class _Reader(Reader):
 class _Writer(Writer):
     """fsspec's files are written from start to end, so each part waits for those before it."""
 
-    def __init__(self, store: GenericStore, name: str) -> None:
-        self._store, self._name = store, name
+    def __init__(self, store: GenericStore, name: str, size: int) -> None:
+        self._store, self._name, self._size = store, name, size
         self._turn = threading.Condition()
         self._position = 0
         self._failure: str | None = None
@@ -281,11 +281,12 @@ class _Writer(Writer):
     def write(self, buffer: memoryview, offset: int, count: int) -> None:
         with self._turn:
             self._turn.wait_for(lambda: self._failure or self._position == offset)
-            self._step(lambda *_: self._file.write(bytes(buffer[:count])))
+            self._step(lambda *_: self._file.write(bytes(front(buffer, count))))
             self._position += count
 
     def finish(self) -> None:
         def publish(system: Any, path: str) -> None:
+            check_whole(self._store.where(self._name), self._position, self._size)
             self._file.close()
             if self._temporary:
                 _rename(system, self._temporary, path)

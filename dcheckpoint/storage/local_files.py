@@ -13,7 +13,7 @@ from dcheckpoint.errors import StorageError
 from dcheckpoint.sizes import KIB, round_up
 from dcheckpoint.storage import posix
 from dcheckpoint.storage.base import ALIGNMENT, Reader, Writer
-from dcheckpoint.storage.faults import cut_short, not_found
+from dcheckpoint.storage.faults import check_whole, cut_short, front, not_found
 
 DIRECT_FROM = 256 * KIB
 """Smaller transfers gain more from the kernel's read-ahead and write-back than they lose by its copy."""
@@ -61,7 +61,7 @@ class _File:
         """Run `os.preadv` or `os.pwritev` over `count` bytes. False if it comes to an end first."""
         if count == 0:
             return True
-        buffer = buffer.cast("B")
+        wanted, buffer = front(buffer, count), buffer.cast("B")
         padded = round_up(count, ALIGNMENT)
         span = padded if padded <= len(buffer) else count - count % ALIGNMENT
         fits = count >= DIRECT_FROM and offset % ALIGNMENT == 0 and posix.is_aligned(buffer)
@@ -78,7 +78,7 @@ class _File:
                     raise
                 self._try_direct = False
             while done < count:
-                if not (moved := move(plain, [buffer[done:count]], offset + done)):
+                if not (moved := move(plain, [wanted[done:]], offset + done)):
                     return False
                 done += moved
         return True
@@ -109,9 +109,7 @@ class LocalReader(Reader):
 
     def read_into(self, buffer: memoryview, offset: int, count: int) -> None:
         with posix.explained("read", self._path):
-            if count and (
-                offset + count > self.size or not self._file.transfer(os.preadv, buffer, offset, count)
-            ):
+            if count and (offset + count > self.size or not self._file.transfer(os.preadv, buffer, offset, count)):
                 raise cut_short(self._path, offset + count)
 
     def close(self) -> None:
@@ -125,6 +123,7 @@ class LocalWriter(Writer):
     def __init__(self, path: str, size: int, publish: Callable[[str, str], None]) -> None:
         self._path, self._size, self._publish = path, size, publish
         self._temporary = temporary_beside(path)
+        self._written: dict[int, int] = {}
         with posix.explained("write", path):
             posix.make_folders(os.path.dirname(path))
             self._file = _File(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, direct=True)
@@ -139,10 +138,12 @@ class LocalWriter(Writer):
         with posix.explained("write", self._path):
             if not self._file.transfer(os.pwritev, buffer, offset, count):
                 raise StorageError(f"Cannot write {self._path}: the file system takes no more bytes")
+        self._written[offset] = count
 
     def finish(self) -> None:
         if self._file.plain.closed:
             raise StorageError(f"Cannot finish {self._path}: it is closed already")
+        check_whole(self._path, sum(self._written.values()), self._size)
         with posix.explained("write", self._path):
             descriptor = self._file.plain.fileno()
             if os.fstat(descriptor).st_size != self._size:

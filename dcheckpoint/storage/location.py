@@ -45,9 +45,7 @@ def locate(path: str | os.PathLike[str]) -> Location:
     if _URL.match(text):
         return _other(text)
     if match := re.match(r"\w+:\w+://", text):
-        raise CheckpointError(
-            f"{match[0]} is no known storage: use s3:// with an endpoint_url, or boto3:s3://"
-        )
+        raise CheckpointError(f"{match[0]} is no known storage: use s3:// with an endpoint_url, or boto3:s3://")
     return _local(text)
 
 

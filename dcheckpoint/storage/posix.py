@@ -22,6 +22,8 @@ def explained(action: str, path: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(f"Cannot {action} {path}: {error.strerror or error}") from error
+    except ValueError as error:  # a name that no file can have
+        raise StorageError(f"Cannot {action} {path!r}: {error}") from error
 
 
 def is_aligned(buffer: memoryview) -> bool:

@@ -36,7 +36,7 @@ def open_s3(location: Location, options: Mapping[str, Any], timeout: float | Non
 
 class S3Store(Store):
     remote = True
-    concurrency = 12
+    concurrency = 16
     read_size = 16 * MIB
     read_gap = MIB
 
@@ -127,9 +127,7 @@ class S3Store(Store):
 
     def put(self, name: str, data: bytes, exclusive: bool = False) -> None:
         file = self._object(name)
-        condition = (
-            {"IfNoneMatch": "*", "expect": ("PreconditionFailed", "NotImplemented")} if exclusive else {}
-        )
+        condition = {"IfNoneMatch": "*", "expect": ("PreconditionFailed", "NotImplemented")} if exclusive else {}
         try:
             file.send("put_object", memoryview(data), **condition)
         except Refusal as refusal:
@@ -155,9 +153,7 @@ class S3Store(Store):
             return False
         if not (entry := source.stat(source_name)):
             return False
-        params = {
-            f"CopySource{k}": v for k, v in source._client.extras.items() if k.startswith("SSECustomer")
-        }
+        params = {f"CopySource{k}": v for k, v in source._client.extras.items() if k.startswith("SSECustomer")}
         params["CopySource"] = {"Bucket": source._bucket, "Key": source._prefix + source_name}
         part_size = part_size_for(entry.size, COPY_PART)
         writer = S3Writer(target, entry.size, part_size)
@@ -213,9 +209,7 @@ class S3Store(Store):
     def _abort(self, name: str, upload: str) -> None:
         expect = ("NoSuchUpload", *_UNAVAILABLE)
         try:
-            self._object(name).call(
-                "abort the upload of", "abort_multipart_upload", UploadId=upload, expect=expect
-            )
+            self._object(name).call("abort the upload of", "abort_multipart_upload", UploadId=upload, expect=expect)
         except Refusal as refusal:
             if refusal.code != "NoSuchUpload":
                 raise

@@ -10,7 +10,7 @@ from typing import Any
 from dcheckpoint.errors import CheckpointError, StorageError
 from dcheckpoint.sizes import MIB, round_up
 from dcheckpoint.storage.base import Reader, Writer
-from dcheckpoint.storage.faults import cut_short, not_found
+from dcheckpoint.storage.faults import check_whole, cut_short, front, not_found
 from dcheckpoint.storage.s3_client import Client, Refusal
 from dcheckpoint.storage.s3_transport import Body, Download
 
@@ -61,7 +61,7 @@ class S3Reader(Reader):
                 raise StorageError(f"Cannot read {where}: the server ignores the range of a request")
             if (int(given[2]) + 1 if given else int(download.headers.get("Content-Length", end))) < end:
                 raise cut_short(where, end)
-            download.fill(buffer.cast("B")[:count])
+            download.fill(front(buffer, count))
 
         try:
             self._source.call(
@@ -89,20 +89,20 @@ class S3Writer(Writer):
         self._failure = "it was aborted"
         self._upload: str | None = None
         self._parts: dict[int, dict[str, Any]] = {}
+        self._written: dict[int, int] = {}
         self._visible = self._finished = False
 
     def write(self, buffer: memoryview, offset: int, count: int) -> None:
         if self._size > self._part_size:
             number, upload = offset // self._part_size + 1, self._begin()
-            data = buffer.cast("B")[:count]
-            reply = self._target.send(
-                "upload_part", data, UploadId=upload, PartNumber=number, stop=self._stop
-            )
+            data = front(buffer, count)
+            reply = self._target.send("upload_part", data, UploadId=upload, PartNumber=number, stop=self._stop)
             self._note(number, reply)
         elif count:
             self._check()
-            self._target.send("put_object", buffer.cast("B")[:count], stop=self._stop)
+            self._target.send("put_object", front(buffer, count), stop=self._stop)
             self._visible = True
+        self._written[offset] = count
 
     def copy(self, offset: int, **source: Any) -> None:
         """Have the server fill the part at `offset` from the same range of another object."""
@@ -112,9 +112,8 @@ class S3Writer(Writer):
             "PartNumber": number,
             "CopySourceRange": f"bytes={offset}-{end - 1}",
         }
-        self._note(
-            number, self._target.call("copy to", "upload_part_copy", **part, **source)["CopyPartResult"]
-        )
+        self._note(number, self._target.call("copy to", "upload_part_copy", **part, **source)["CopyPartResult"])
+        self._written[offset] = end - offset
 
     def _check(self) -> None:
         if self._stop.is_set():
@@ -126,9 +125,7 @@ class S3Writer(Writer):
             if self._upload is None:
                 metadata = {**self._target.client.extras.get("Metadata", {}), _MARK: self._mark}
                 try:
-                    reply = self._target.call(
-                        "write", "create_multipart_upload", Metadata=metadata, stop=self._stop
-                    )
+                    reply = self._target.call("write", "create_multipart_upload", Metadata=metadata, stop=self._stop)
                 except StorageError as error:
                     # Or each waiting thread would spend the same patience in turn.
                     self._failure = str(error).removeprefix(f"Cannot write {self._target.where}: ")
@@ -143,6 +140,7 @@ class S3Writer(Writer):
 
     def finish(self) -> None:
         self._check()
+        check_whole(self._target.where, sum(self._written.values()), self._size)
         if self._size == 0:
             self._target.send("put_object", memoryview(b""))
         elif not self._visible:
@@ -150,13 +148,9 @@ class S3Writer(Writer):
         self._finished = True
 
     def _complete(self) -> None:
-        if missing := -(-self._size // self._part_size) - len(self._parts):
-            raise StorageError(f"Cannot finish {self._target.where}: {missing} of its parts were not written")
         parts = {"Parts": [self._parts[number] for number in sorted(self._parts)]}
         try:
-            self._target.call(
-                "write", "complete_multipart_upload", UploadId=self._upload, MultipartUpload=parts
-            )
+            self._target.call("write", "complete_multipart_upload", UploadId=self._upload, MultipartUpload=parts)
         except StorageError:
             # If only the reply was lost, the next try finds no such upload.
             if not self._arrived():

@@ -116,6 +116,16 @@ def test_an_aborted_file_leaves_the_earlier_one(store):
     assert (store.read("file", 9), names(store)) == (b"old", ["file"])
 
 
+def test_missing_bytes_never_make_a_file(store):
+    writer = store.create("file", 5)
+    with pytest.raises(CheckpointError, match="0 of its 5 bytes"):
+        writer.finish()
+    writer.abort()
+    with pytest.raises(CheckpointError, match="buffer of 4"):
+        store.create("file", 5).write(memoryview(b"1234"), 0, 5)
+    assert names(store) == []
+
+
 def test_abort_leaves_a_finished_file(store):
     writer = store.create("file", 1)
     writer.write(memoryview(b"x"), 0, 1)

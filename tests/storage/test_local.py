@@ -147,6 +147,9 @@ def test_failures_do_not_look_like_absence(tmp_path, monkeypatch):
     with pytest.raises(StorageError, match="folder"):
         store.delete(["folder", "file"])
     assert names(store) == ["folder"]
+    for name in ("a\0b", "\ud800", "x" * 5000):
+        with pytest.raises(StorageError):
+            store.read(name, 9)
     with monkeypatch.context() as patch, pytest.raises(StorageError, match="Input/output error"):
         patch.setattr(os, "listdir", failing(errno.EIO))
         store.list()

@@ -3,6 +3,7 @@ import logging
 import os
 import random
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -232,6 +233,34 @@ def test_the_users_options_reach_the_requests(s3, bucket, proxy, checksum):
         assert (head["StorageClass"], head["Metadata"]["team"]) == ("REDUCED_REDUNDANCY", "a")
     assert all("my-job" in head and "requester" in head and "UNSIGNED" not in head for head in proxy.heads)
     assert options["config_kwargs"].keys() == {"user_agent_extra", "s3"}
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+def test_tls_with_a_customer_key_or_trailing_checksums(monkeypatch):
+    monkeypatch.setattr(s3_module, "COPY_PART", 6 * MIB)
+    with s3_server(tls=True) as server:
+        url = server.new_bucket()
+        with pytest.raises(StorageError, match=r"step: SSLError.*CERTIFICATE_VERIFY_FAILED"):
+            open_store(f"{url}/step", options_for(server.endpoint)).list()
+        encrypted = {"s3_additional_kwargs": {"SSECustomerAlgorithm": "AES256", "SSECustomerKey": "k" * 32}}
+        summed = {"config_kwargs": {"request_checksum_calculation": "when_supported"}}
+        for folder, options in {"encrypted": encrypted, "summed": summed}.items():
+            store = open_store(f"{url}/{folder}", server.options | options)
+            for data in (b"x", DATA):
+                write_file(store, "file", data)
+                assert store.link(store, "file", "copy")
+                assert read_file(store, "copy", store.stat("copy").size) == data
+        if server.is_minio:
+            with pytest.raises(StorageError, match="Encryption"):
+                open_store(url, server.options).read("encrypted/copy", GIB)
+
+
+def test_a_request_is_signed_again_for_the_buckets_region(s3, bucket, store, proxy):
+    moved = "<Error><Code>AuthorizationHeaderMalformed</Code><Region>eu-west-1</Region></Error>"
+    proxy.inject((400, moved))
+    store.put("file", DATA[: 2 * MIB])
+    assert "/eu-west-1/" in proxy.heads[-1]
+    assert stored(s3, bucket, "step/file") == DATA[: 2 * MIB]
 
 
 def test_more_than_a_thousand_keys(s3, bucket):

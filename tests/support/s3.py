@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -44,11 +45,20 @@ def env_for(endpoint):
     }
 
 
+def _self_signed(folder):
+    folder.mkdir()
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout private.key -out public.crt -subj /CN=loopback"
+    command += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return str(folder / "public.crt")
+
+
 class Server:
     """`options` are storage_options for this server, and `env` the same as variables for a subprocess."""
 
-    def __init__(self, folder, minio):
+    def __init__(self, folder, minio, tls):
         self.folder, self._minio = Path(folder), minio
+        self.certificate = _self_signed(self.folder / "certs") if tls else None
         self.is_minio = minio is not None
         self._process = None
         for tries_left in reversed(range(3)):  # another process may take the port first
@@ -56,12 +66,15 @@ class Server:
             with contextlib.suppress(*([ChildProcessError] if tries_left else [])):
                 self._launch()
                 break
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         self.options, self.env = options_for(self.endpoint), env_for(self.endpoint)
+        if tls:
+            self.options["client_kwargs"]["verify"] = self.env["AWS_CA_BUNDLE"] = self.certificate
         self.client = botocore.session.Session().create_client(
             "s3",
             REGION,
             endpoint_url=self.endpoint,
+            verify=self.certificate,
             aws_access_key_id=KEY,
             aws_secret_access_key=SECRET,
             config=Config(proxies={}, request_checksum_calculation="when_required"),
@@ -113,6 +126,8 @@ class Server:
             ]
         else:
             command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
+            if self.certificate:
+                command += ["--ssl-cert", self.certificate, "--ssl-key", self.folder / "certs/private.key"]
         env = {name: value for name, value in os.environ.items() if not name.startswith("MINIO_")}
         env |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
         env |= {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "AWS_EC2_METADATA_DISABLED": "true"}
@@ -132,7 +147,12 @@ class Server:
             raise
 
     def _is_ready(self):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)) as connection:
+        if self.certificate:
+            context = ssl.create_default_context(cafile=self.certificate)
+            connection = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=10, context=context)
+        else:
+            connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=10)
+        with contextlib.closing(connection):
             try:
                 connection.request("GET", "/minio/health/cluster" if self.is_minio else "/")
                 return connection.getresponse().status == 200
@@ -141,7 +161,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def s3_server(folder=None, moto=False):
+def s3_server(folder=None, moto=False, tls=False):
     """A running `Server`, whose data lives in a temporary folder inside `folder`.
 
     Meanwhile this process and its children look for no credentials at the EC2 metadata address.
@@ -151,7 +171,7 @@ def s3_server(folder=None, moto=False):
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        server = Server(scratch, None if moto else find_minio())
+        server = Server(scratch, None if moto else find_minio(), tls)
         try:
             yield server
         finally:
