@@ -1,0 +1,1 @@
+"""A run's steps: saving, resuming, retention, the archive and preemption. Importing this brings no torch."""
