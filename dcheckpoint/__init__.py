@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from dcheckpoint.sharding.specs import Flat, Split
     from dcheckpoint.state.markers import RNG, Parts, PerRank
     from dcheckpoint.weights.checkpoint import open
+    from dcheckpoint.weights.experts import expert_table
     from dcheckpoint.weights.verify import verify
 
 # Names are imported on first use, since most of them bring torch with them.
@@ -24,6 +25,7 @@ _HOMES = {
     "Saver": "saving",
     "Split": "sharding.specs",
     "async_save": "saving",
+    "expert_table": "weights.experts",
     "load": "loading",
     "open": "weights.checkpoint",
     "save": "saving",
@@ -40,6 +42,7 @@ __all__ = [
     "Saver",
     "Split",
     "async_save",
+    "expert_table",
     "load",
     "open",
     "save",

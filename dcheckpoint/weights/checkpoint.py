@@ -5,14 +5,19 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NoReturn
 
+import torch
+
 from dcheckpoint import names
 from dcheckpoint.errors import CheckpointError, MismatchError, nearest
 from dcheckpoint.formats.catalog import Boxed, Catalog, StoredTensor, StoredValue
 from dcheckpoint.formats.detect import open_catalog
 from dcheckpoint.sharding.box import Box
+from dcheckpoint.sharding.specs import Split
 from dcheckpoint.state.roles import MOMENTS, PARAMETERS
 from dcheckpoint.storage import open_store
+from dcheckpoint.weights import lora, quantized
 from dcheckpoint.weights.lazy import LazyTensor
+from dcheckpoint.weights.quantized import Packing, Quantization
 from dcheckpoint.weights.renamed import renamed
 
 
@@ -24,12 +29,17 @@ class NoSuchEntryError(CheckpointError, KeyError):
 class Checkpoint(Mapping[str, Any]):
     """An entry that differed between the saving ranks gives the lowest rank's; `versions` gives them all."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
+    def __init__(self, catalog: Catalog, packing: Packing | None = None, *, is_cut: bool = False) -> None:
+        self.catalog, self._packing, self._is_cut = catalog, packing, is_cut
 
     @property
     def format(self) -> str:
         return self.catalog.format
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """How the weights are quantized, if they are. Settings that do not fit the tensors are an error."""
+        return self._packing.quantization if self._packing else None
 
     @property
     def optimizer_map(self) -> dict[str, dict[str, bool]]:
@@ -56,7 +66,49 @@ class Checkpoint(Mapping[str, Any]):
 
         Optimizer states follow their parameter, unless `rename` itself changes their names.
         """
-        return Checkpoint(renamed(self.catalog, rename))
+        return Checkpoint(renamed(self.catalog, rename), self._packing, is_cut=self._is_cut)
+
+    def dequantized(self, dtype: torch.dtype | None = None) -> "Checkpoint":
+        """The plain model, all in `dtype`. A checkpoint that is not quantized is given as it is.
+
+        With no `dtype`, the unquantized tensors keep theirs, and the others take the largest one's.
+        This reads the quantized layers' biases, since a strict load may leave those that are all zero.
+        """
+        self._require_whole("dequantized")
+        return Checkpoint(quantized.dequantized(self.catalog, self._packing, dtype)) if self._packing else self
+
+    def packed(self, splits: Mapping[str, Split]) -> "Checkpoint":
+        """One tensor-parallel rank's pieces, still packed. They load with no `Layout`.
+
+        `splits` gives, by a pattern for the module, the split of its plain weight [outputs, inputs].
+        """
+        self._require_whole("packed")
+        packing = self._packing or Packing(self.catalog)
+        return Checkpoint(quantized.cut(self.catalog, packing, splits), self._packing, is_cut=True)
+
+    def merged(
+        self,
+        adapter: "str | os.PathLike[str] | Checkpoint",
+        *,
+        config: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Checkpoint":
+        """This checkpoint with a LoRA adapter merged in: a PEFT folder, or a checkpoint of a peft model.
+
+        `config` is the `adapter_config.json` or its folder, if that is not with the adapter.
+        """
+        self._require_whole("merged")
+        if not isinstance(adapter, Checkpoint):
+            adapter = open(adapter, storage_options=storage_options)
+        settings = lora.find_settings(adapter.catalog, None if config is None else open_store(config, storage_options))
+        return Checkpoint(lora.merged(self.catalog, adapter.catalog, settings))
+
+    def _require_whole(self, view: str) -> None:
+        if self._is_cut:
+            raise CheckpointError(
+                f".{view}() needs whole tensors, and .packed() has cut these. To give each rank its part of plain "
+                "weights, leave out .packed() and load with a Layout"
+            )
 
     def versions(self, name: str) -> list[Any]:
         """What each saving rank held under `name`, or None where it held nothing."""
@@ -147,4 +199,5 @@ def open(
     `tp_rank` gives one tensor-parallel rank's pieces, with the pipeline stages merged. `splits` gives, by
     pattern, the dimension along which such pieces join, where the format does not record it.
     """
-    return Checkpoint(open_catalog(open_store(path, storage_options), tp_rank, splits))
+    catalog = open_catalog(open_store(path, storage_options), tp_rank, splits)
+    return Checkpoint(catalog, Packing(catalog))

@@ -10,14 +10,9 @@ from dcheckpoint.formats.catalog import Catalog
 
 
 def renamed(catalog: Catalog, rename: Callable[[str], str | None]) -> Catalog:
-    new_names = {
-        name: rename(name) for name in (*catalog.tensors, *catalog.values) if not names.is_note(name)
-    }
+    new_names = {name: rename(name) for name in (*catalog.tensors, *catalog.values) if not names.is_note(name)}
     owners = {
-        n.removesuffix(note)
-        for n in catalog.values
-        for note in (names.OPTIONS, names.SCHEDULE)
-        if n.endswith(note)
+        n.removesuffix(note) for n in catalog.values for note in (names.OPTIONS, names.SCHEDULE) if n.endswith(note)
     }
     moved: dict[str, str | None] = {}
     for owner in owners:
@@ -50,9 +45,7 @@ def renamed(catalog: Catalog, rename: Callable[[str], str | None]) -> Catalog:
     for old, groups in catalog.positions.items():
         if kind := new_names.get(old + names.KIND):
             new = kind.removesuffix(names.KIND)
-            positions[new] = [
-                [(moved.get(f"{old}/{p}") or "").removeprefix(new + "/") for p in g] for g in groups
-            ]
+            positions[new] = [[(moved.get(f"{old}/{p}") or "").removeprefix(new + "/") for p in g] for g in groups]
             if old in catalog.by_position:
                 by_position.add(new)
     return dataclasses.replace(

@@ -36,9 +36,7 @@ class Verdict:
         return self.ok
 
 
-def verify(
-    path: str | os.PathLike[str] | Store, *, storage_options: Mapping[str, Any] | None = None
-) -> Verdict:
+def verify(path: str | os.PathLike[str] | Store, *, storage_options: Mapping[str, Any] | None = None) -> Verdict:
     """Read every byte of a checkpoint, and list what is wrong with it.
 
     Only the native format has checksums. Of others, this shows that every tensor is there and can be

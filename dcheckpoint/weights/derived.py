@@ -1,0 +1,36 @@
+"""What every view that makes new tensors from stored ones has to do."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+from dcheckpoint.errors import MismatchError, some
+from dcheckpoint.formats.catalog import Catalog, StoredTensor
+
+
+def require_agreed(catalog: Catalog, used: Iterable[str]) -> None:
+    """A tensor made from one that differed between the saving ranks would hide that it did."""
+    if differed := sorted(name for name in used if name in catalog.versions and catalog.versions[name].of):
+        raise MismatchError(
+            f"{some(differed)} differed between the ranks that saved {catalog.store.url}, so no one tensor can be "
+            "made from them. If they are shards, save them with a Layout that says so"
+        )
+
+
+def with_tensors(catalog: Catalog, tensors: dict[str, StoredTensor], optional: frozenset[str] | None = None) -> Catalog:
+    changed = {name for name in catalog.versions if tensors.get(name) is not catalog.tensors.get(name)}
+    require_agreed(catalog, changed)
+    return dataclasses.replace(
+        catalog,
+        tensors=tensors,
+        versions={name: held for name, held in catalog.versions.items() if name not in changed},
+        optional=catalog.optional if optional is None else optional,
+    )
+
+
+def add_new(tensors: dict[str, StoredTensor], new: Mapping[str, StoredTensor]) -> None:
+    if clashes := [name for name in new if name in tensors]:
+        raise MismatchError(
+            f"the checkpoint holds {some(clashes)} as well as the tensors to make that from. Leave out one or the "
+            "other with .renamed()"
+        )
+    tensors.update(new)
