@@ -23,6 +23,9 @@ BOXES = "/%boxes"
 PER_RANK = "/%per_rank"
 """`NAME/%per_rank`: what is at and below NAME was saved through `PerRank`."""
 
+SUBCLASS = "/%subclass"
+"""`NAME/%subclass`: words for the tensor subclass whose inner tensors lie below NAME."""
+
 MASTER = "master"
 """The optimizer state that holds a parameter's master weights."""
 

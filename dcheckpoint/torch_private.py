@@ -1,1 +1,89 @@
 """Every use of a private torch name. tests/test_torch_private.py holds each to what is assumed here."""
+
+import copy
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def imported(module: str, name: str) -> Any:
+    """A class of torch's, or an empty tuple if its module was never imported, in which case nothing is one."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def strided_shard_factor(placement: Any) -> int | None:
+    """The split factor of FSDP2's placement on top of tensor parallelism. None for any other placement."""
+    strided = imported("torch.distributed.tensor.placement_types", "_StridedShard")
+    return int(placement.split_factor) if isinstance(placement, strided) else None
+
+
+def pending_tensor_type() -> Any:
+    """The result of a collective that may still be running. Its `wait` gives the plain tensor."""
+    return imported("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+
+
+def sharded_tensor_type() -> Any:
+    return imported("torch.distributed._shard.sharded_tensor", "ShardedTensor")
+
+
+def sharded_like(model: Any, local: torch.Tensor) -> Any:
+    """A ShardedTensor that is cut like `model`, of which this rank holds `local`. No collective runs."""
+    from torch.distributed._shard.sharded_tensor import Shard
+
+    metadata = copy.deepcopy(model.metadata())
+    metadata.tensor_properties.dtype, metadata.tensor_properties.requires_grad = local.dtype, False
+    shards = [Shard(local, shard.metadata) for shard in model.local_shards()]
+    return type(model)._init_from_local_shards_and_global_metadata(shards, metadata, model._process_group)
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """The attribute under which a wrapper holds the module that it wraps. None for any other module."""
+    for where, name, attribute in (
+        ("torch.nn.parallel", "DistributedDataParallel", "module"),
+        ("torch.nn.parallel", "DataParallel", "module"),
+        ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+        ("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
+        (
+            "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+            "ActivationWrapper",
+            "_checkpoint_wrapped_module",
+        ),
+    ):
+        if isinstance(module, imported(where, name)):
+            return attribute
+    return None
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike `named_children`, this lists a shared child under each of its names."""
+    return module._modules
+
+
+def has_load_hooks(module: nn.Module) -> bool:
+    """Whether `load_state_dict` runs hooks on this module other than torch's own."""
+    hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
+    homes = (getattr(getattr(hook, "hook", hook), "__module__", None) or "" for hook in hooks)
+    return any(not home.startswith("torch.distributed.") for home in homes)
+
+
+def has_optimizer_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    hooks = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+    return any(getattr(optimizer, name, None) for name in hooks)
+
+
+def transient_buffers(module: nn.Module) -> set[str]:
+    """The names of the module's own buffers that its state dict leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the writes to the tensor and its views that autograd saw."""
+    return tensor._version
+
+
+def own_tensor(module: nn.Module, key: str) -> torch.Tensor | None:
+    """The module's own parameter or buffer of this name, without the cost or side effects of `getattr`."""
+    found = module._parameters.get(key)
+    return module._buffers.get(key) if found is None else found

@@ -56,9 +56,7 @@ def tile(shape: Shape, boxes: Collection[Box]) -> tuple[Tiling, list[Box]]:
     cells = sorted(boxes, key=lambda box: box.offset)
     starts = tuple(tuple(sorted({box.offset[dim] for box in cells})) for dim in range(len(shape)))
     if cells and math.prod(map(len, starts)) == len(cells) and all(s[0] == 0 for s in starts):
-        lengths = [
-            [b - a for a, b in itertools.pairwise((*s, n))] for s, n in zip(starts, shape, strict=True)
-        ]
+        lengths = [[b - a for a, b in itertools.pairwise((*s, n))] for s, n in zip(starts, shape, strict=True)]
         grid = zip(cells, itertools.product(*starts), itertools.product(*lengths), strict=True)
         if all(box.offset == offset and box.shape == size for box, offset, size in grid):
             return Tiling(shape, starts), cells

@@ -1,0 +1,72 @@
+"""Copying parameters and optimizer state while the next forward and backward pass run."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from dcheckpoint import torch_private
+from dcheckpoint.errors import CheckpointError, some
+from dcheckpoint.saving.snapshot import devices_of
+from dcheckpoint.state.roles import Role
+from dcheckpoint.state.walk import Live
+
+_STILL_BETWEEN_STEPS = frozenset({Role.FROZEN, Role.MOMENT, Role.LOCAL_MOMENT, Role.STATE})
+
+
+class Overlap:
+    """Holds the optimizers' next step back until the copy is done. All else is cloned at once."""
+
+    def __init__(self, live: Live) -> None:
+        stepped = {id(p.tensor) for optimizer in live.optimizers for group in optimizer.groups for p in group}
+        self.locals: list[torch.Tensor] = []
+        self._watched: list[tuple[str, torch.Tensor, int]] = []
+        version_of = torch_private.version_of
+        with torch.no_grad():
+            for held in live.entries.tensors:
+                tensor, local = held.tensor, held.local
+                if (held.role in _STILL_BETWEEN_STEPS or id(tensor) in stepped) and not local.is_inference():
+                    # An alias keeps the memory alive even if the tensor's `data` is replaced.
+                    self.locals.append(local.detach())
+                    self._watched.append((held.name, local, version_of(local)))
+                    if tensor is not local and not isinstance(tensor, torch_private.sharded_tensor_type()):
+                        self._watched.append((held.name, tensor, version_of(tensor)))
+                else:
+                    self.locals.append(local.clone())
+        cuda = [device for device in devices_of(self.locals) if device.type == "cuda"]
+        self._ready = {device: torch.cuda.current_stream(device).record_event() for device in cuda}
+        self._copied = threading.Event()
+        self._hooks = [node.optimizer.register_step_pre_hook(self._wait) for node in live.optimizers]
+
+    def _wait(self, *step: object) -> None:
+        self._copied.wait()
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """Around the copy, on its thread: work goes to side streams, and a write meanwhile fails the save."""
+        try:
+            with contextlib.ExitStack() as streams:
+                for device, ready in self._ready.items():
+                    side = torch.cuda.Stream(device)
+                    side.wait_event(ready)
+                    streams.enter_context(torch.cuda.stream(side))
+                yield
+            version_of = torch_private.version_of
+            changed = {name: None for name, tensor, version in self._watched if version_of(tensor) != version}
+        finally:
+            self.release()
+        if changed:
+            raise CheckpointError(
+                f"{some(changed)} changed before the save had copied it, and not by an optimizer's step. "
+                "Nothing was saved. Turn overlap off, or wait for the save before such a write"
+            )
+
+    def release(self) -> None:
+        self.locals, self._watched = [], []
+        self._copied.set()
+
+    def remove_hooks(self) -> None:
+        """On the training thread, which may otherwise be going through the hooks."""
+        for hook in self._hooks:
+            hook.remove()

@@ -1,0 +1,147 @@
+"""An optimizer's state under the names of its parameters."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dcheckpoint import names, torch_private
+from dcheckpoint.errors import CheckpointError
+from dcheckpoint.sharding.specs import Flat, Specs
+from dcheckpoint.state import nodes
+from dcheckpoint.state.entries import Entries
+from dcheckpoint.state.modules import sharded_state
+from dcheckpoint.state.roles import Role
+from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OnMesh
+
+NOT_OPTIONS = ("params", "param_names")
+EXTRA = "extra_state"
+
+Describe = Callable[[str, Any], nodes.Node]
+"""Makes the node of anything else, under a name that is global already."""
+
+
+def masters_of(entries: Entries) -> dict[int, tuple[torch.Tensor, Held]]:
+    """By the `id` of each master weight whose parameter is in the state: the master and that parameter."""
+    masters = entries.namer.layout.masters
+    by_name = {entries.own_names.get(h.name, h.name): h for h in entries.by_identity.values()} if masters else {}
+    found = {}
+    for master, parameter in masters.items():
+        if not isinstance(master, torch.Tensor):
+            raise CheckpointError(f"the keys of a Layout's masters must be tensors, not a {type(master).__name__}")
+        held = by_name.get(parameter) if isinstance(parameter, str) else entries.by_identity.get(id(parameter))
+        if held is not None:
+            found[id(master)] = (master, held)
+    return found
+
+
+def flat_specs(entries: Entries, optimizer: str, parameter: Held, key: str) -> Specs | None:
+    """The specs of a state or master that a pattern on its own name makes a flat range of its parameter."""
+    layout = entries.namer.layout
+    if not layout.splits:
+        return None
+    specs = layout.specs(f"{optimizer}/{entries.own_names.get(parameter.name, parameter.name)}/{key}")
+    if not specs or not isinstance(specs[-1], Flat):
+        return None
+    return specs if len(specs) > 1 else (*(spec for spec in parameter.specs if not isinstance(spec, Flat)), *specs)
+
+
+def hold_master(entries: Entries, optimizer: str, master: torch.Tensor, parameter: Held) -> Held:
+    name = f"{optimizer}/{parameter.name}/{names.MASTER}"
+    specs = flat_specs(entries, optimizer, parameter, names.MASTER)
+    held = entries.hold(name, master, Role.MOMENT, specs or parameter.specs, None if specs else parameter.frame)
+    if specs is None and held.local.shape != parameter.local.shape:
+        raise CheckpointError(
+            f"{name} has the shape {list(held.local.shape)}, and its parameter {list(parameter.local.shape)}. "
+            "Give a Flat for that name in the Layout's splits"
+        )
+    return held
+
+
+def describe_optimizer(
+    entries: Entries, name: str, optimizer: Any, modules: Sequence[nodes.Module], describe: Describe
+) -> nodes.Optimizer | None:
+    """None if its state dict is not of the usual kind, in which case it is an object like any other."""
+    zero = isinstance(optimizer, torch_private.imported("torch.distributed.optim", "ZeroRedundancyOptimizer"))
+    holder = optimizer.optim if zero else optimizer
+    fsdp1 = _fsdp1_owner(optimizer, modules)
+    state = holder.state_dict() if fsdp1 is None else _fsdp1_state(fsdp1.module, holder)
+    if not isinstance(state.get("state"), dict) or len(state.get("param_groups", ())) != len(optimizer.param_groups):
+        return None
+    masters, states = masters_of(entries), dict(state["state"])
+    groups = []
+    for index, listed in enumerate(state["param_groups"]):
+        if fsdp1 is None:
+            keys = dict(zip(map(id, holder.param_groups[index]["params"]), listed["params"], strict=True))
+            members = [(tensor, keys.get(id(tensor))) for tensor in optimizer.param_groups[index]["params"]]
+        else:
+            members = [(fsdp1.state[key], key) for key in listed["params"]]
+        group = []
+        for position, (tensor, key) in enumerate(members):
+            held, master = entries.by_identity.get(id(tensor)), None
+            if id(tensor) in masters:
+                held = masters[id(tensor)][1]
+                master = None if key is None else hold_master(entries, name, tensor, held)
+            if held is None:
+                raise CheckpointError(
+                    f"{name}: parameter {position} of group {index}, of shape {list(tensor.shape)}, is not in the state, "
+                    "so its states have no name. Pass its module too, or name its parameter in Layout(masters=...)"
+                )
+            parameter = nodes.Parameter(f"{name}/{held.name}", held, key, tensor, master, {})
+            for state_key, value in states.pop(key, {}).items():
+                parameter.states[state_key] = _describe_state(entries, name, parameter, state_key, value, describe)
+            group.append(parameter)
+        source = optimizer.param_groups[index] if zero else listed
+        options = {option: value for option, value in source.items() if option not in NOT_OPTIONS}
+        entries.add_value([parameter.name + names.OPTIONS for parameter in group], options)
+        groups.append(group)
+    entries.add_value([name + names.KIND], "optimizer")
+    rest = {key: value for key, value in state.items() if key not in ("state", "param_groups")}
+    rest |= {"state": states} if states else {}
+    extra = describe(f"{name}/{EXTRA}", rest) if rest else None
+    return nodes.Optimizer(name, optimizer, holder, state, groups, extra, fsdp1.module if fsdp1 else None)
+
+
+def _describe_state(
+    entries: Entries, optimizer: str, parameter: nodes.Parameter, key: Any, value: Any, describe: Describe
+) -> nodes.Node:
+    name = f"{parameter.name}/{names.escape(key)}"
+    like = parameter.master or parameter.held
+    if key == names.MASTER and parameter.master is not None:
+        raise CheckpointError(f"{name} is the name of both a master weight and one of the optimizer's own states")
+    if not isinstance(value, torch.Tensor):
+        first = len(entries.tensors)
+        node = describe(name, value)
+        for held in entries.tensors[first:]:
+            held.role, held.anchor = Role.STATE, like if like.is_sharded and not held.is_sharded else None
+        return node
+    if key == "step":
+        return entries.hold(name, value, Role.STATE)
+    plain = type(value) in PLAIN_TYPES
+    if plain and value.shape == like.local.shape:
+        role = (
+            Role.LOCAL_MOMENT
+            if isinstance(like.frame, OnMesh) and type(like.tensor) not in PLAIN_TYPES
+            else Role.MOMENT
+        )
+        return entries.hold(name, value, role, like.specs, like.frame)
+    if not plain and tuple(value.size()) == like.shape:
+        return entries.hold(name, value, Role.MOMENT, like.specs)
+    if value.ndim == 1 and (specs := flat_specs(entries, optimizer, parameter.held, key)):
+        return entries.hold(name, value, Role.MOMENT, specs)
+    held = entries.hold(name, value, Role.STATE)
+    if like.specs or (like.frame and not held.frame):
+        held.anchor = like
+    return held
+
+
+def _fsdp1_owner(optimizer: Any, modules: Sequence[nodes.Module]) -> nodes.Module | None:
+    first = next((id(p) for group in optimizer.param_groups for p in group["params"]), None)
+    return next((m for m in modules if m.is_fsdp1 and first in map(id, m.module.parameters())), None)
+
+
+def _fsdp1_state(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    with sharded_state(module):
+        return FullyShardedDataParallel.optim_state_dict(module, optimizer)
