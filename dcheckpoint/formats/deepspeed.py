@@ -31,7 +31,7 @@ def catalog_of(folder: Folder, tp_rank: int | None, splits: Splits) -> Catalog:
     files: dict[tuple[str, int], dict[int, str]] = {}
     for match in filter(None, map(_FILE.fullmatch, folder.files)):
         files.setdefault((match[3], int(match[2])), {})[int(match[1] or 0)] = match[0]
-    first = _load(folder, files, "model", tp_rank if ("model", tp_rank) in files else 0, 1)[0]
+    first = _load(folder, files, "model", tp_rank if tp_rank and ("model", tp_rank) in files else 0, 1)[0]
     tp = max(1 + max(rank for _, rank in files), first.get("mp_world_size") or 1)
     wanted = ranks_to_read(tp, tp_rank, folder.url)
     parts = [_read_rank(folder, files, rank, first if rank == wanted[0] else None) for rank in wanted]

@@ -94,9 +94,9 @@ def _check_complete(state: State, last_stage: State, config: State, tp: int | No
     expected = config.get("num_layers")
     if type(expected) is int and 0 < len(layers) < expected:
         raise DamagedError(f"{where} holds {len(layers)} of {expected} layers: a pipeline stage's files are missing")
-    if any(_module(key) == "Wqkv" for key in state) and any(_module(key) in _EMBEDDINGS for key in state):
-        if all(_LAYER.search(key) or "embedding" in key for key in last_stage):
-            raise DamagedError(f"{where} holds no final norm or head: the last pipeline stage's files are missing")
+    is_whole_model = {"Wqkv", "embedding"} <= set(map(_module, state))
+    if is_whole_model and all(_LAYER.search(key) or "embedding" in key for key in last_stage):
+        raise DamagedError(f"{where} holds no final norm or head: the last pipeline stage's files are missing")
     for key in state:
         if tp and _module(key) == "Wqkv" and len(shape := _shape(state, key)) == 2:
             rows, hidden = shape

@@ -15,6 +15,7 @@ Calls = Mapping[str, Callable[..., Any]]
 
 _STACK_LIMIT = 4_000_000
 _KEY_LIMIT = 256
+_PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _CONTAINERS = (str, bytes, tuple, list, dict)
 
 _U32 = struct.Struct("<I").unpack_from
@@ -106,13 +107,14 @@ _BUILT_IN: Calls = {
     "builtins.set": lambda items=(): set(_keys(items)),
     "builtins.frozenset": lambda items=(): frozenset(_keys(items)),
     "_codecs.encode": _latin1,
+    "copyreg._reconstructor": lambda kind, *_: Record(kind.name, ()),
 }
 
 
 def _named(module: str, name: str) -> Record:
     if type(module) is not str or type(name) is not str or len(module) + len(name) > 1000:
         raise TypeError("a class has no proper name")
-    return Record(f"{'builtins' if module == '__builtin__' else module}.{name}")
+    return Record(f"{_PYTHON_2.get(module, module)}.{name}")
 
 
 def parse(

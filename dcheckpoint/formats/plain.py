@@ -122,7 +122,7 @@ def plain(node: Any) -> Any:
             return _ALLOWED[node.name](node)
         except (*MALFORMED, RuntimeError):  # such as an array of objects, or a time with a zone
             pass
-    made_by_helper = node.name.endswith(("._reconstructor", "._reconstruct")) and node.args
+    made_by_helper = node.name.endswith("multiarray._reconstruct") and node.args
     return Placeholder(node.args[0].name if made_by_helper and type(node.args[0]) is Record else node.name)
 
 

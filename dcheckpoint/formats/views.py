@@ -125,8 +125,7 @@ class Rebuilder:
         self._views: dict[tuple[Any, ...], View] = {}
 
     def calls(self) -> Calls:
-        return {
-            **SIZE_CALLS,
+        rebuilders: dict[str, Callable[..., Any]] = {
             "torch._utils._rebuild_tensor": self._tensor,
             "torch._utils._rebuild_tensor_v2": self._tensor,
             "torch._utils._rebuild_tensor_v3": self._tensor_v3,
@@ -136,6 +135,7 @@ class Rebuilder:
             "torch._tensor._rebuild_from_type": self._subclass,
             "torch._tensor._rebuild_from_type_v2": self._subclass,
         }
+        return {**SIZE_CALLS, **rebuilders}
 
     def storage(self, identity: Any) -> Record:
         if identity[0] == "module":  # the non-zip format keeps the source of a module's class
