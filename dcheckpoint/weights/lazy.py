@@ -25,6 +25,8 @@ class LazyTensor:
         """Integers, slices, `None` and `...`, as on a tensor. Only the box that they span is read."""
         items = list(index) if isinstance(index, tuple) else [index]
         taken = sum(item is not None and item is not Ellipsis for item in items)
+        if any(isinstance(item, bool) for item in items) or sum(item is Ellipsis for item in items) > 1:
+            raise IndexError("a stored tensor takes integers, slices, None and one ...; read() it for other indices")
         if taken > self.ndim:
             raise IndexError(f"too many indices for a tensor of shape {list(self.shape)}")
         box, dim = Box.whole(self.shape), 0
