@@ -14,7 +14,7 @@ from dcheckpoint.formats.detect import open_catalog
 from dcheckpoint.sharding.box import Box
 from dcheckpoint.sharding.specs import Split
 from dcheckpoint.state.roles import MOMENTS, PARAMETERS
-from dcheckpoint.storage import open_store
+from dcheckpoint.storage import Store, open_store
 from dcheckpoint.weights import lora, quantized
 from dcheckpoint.weights.lazy import LazyTensor
 from dcheckpoint.weights.quantized import Packing, Quantization
@@ -188,7 +188,7 @@ class _Diverged(Boxed):
 
 
 def open(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Store,
     *,
     storage_options: Mapping[str, Any] | None = None,
     tp_rank: int | None = None,
