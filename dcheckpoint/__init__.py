@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 from dcheckpoint.errors import CheckpointError
 
 if TYPE_CHECKING:
+    from dcheckpoint.exporting.export import export
     from dcheckpoint.loading import load
+    from dcheckpoint.manager.manager import CheckpointManager
+    from dcheckpoint.manager.preemption import worker_init
     from dcheckpoint.saving import Saver, async_save, save
     from dcheckpoint.sharding.layout import Layout
     from dcheckpoint.sharding.specs import Flat, Split
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, since most of them bring torch with them.
 _HOMES = {
+    "CheckpointManager": "manager.manager",
     "Flat": "sharding.specs",
     "Layout": "sharding.layout",
     "Parts": "state.markers",
@@ -26,15 +30,18 @@ _HOMES = {
     "Split": "sharding.specs",
     "async_save": "saving",
     "expert_table": "weights.experts",
+    "export": "exporting.export",
     "load": "loading",
     "open": "weights.checkpoint",
     "save": "saving",
     "verify": "weights.verify",
+    "worker_init": "manager.preemption",
 }
 
 __all__ = [
     "RNG",
     "CheckpointError",
+    "CheckpointManager",
     "Flat",
     "Layout",
     "Parts",
@@ -43,10 +50,12 @@ __all__ = [
     "Split",
     "async_save",
     "expert_table",
+    "export",
     "load",
     "open",
     "save",
     "verify",
+    "worker_init",
 ]
 
 

@@ -102,12 +102,21 @@ def copy_checkpoint(
     manifest = manifests.decode(data, source.where(manifests.NAME))
     committed = target.holds(manifests.NAME, data)
     if not committed and not overwrite and target.stat(manifests.NAME):
-        raise ExistsError(f"{target.url} holds another checkpoint: choose another path, or overwrite it")
-    with Progress(f"copy {source.url} to {target.url}", manifest.size, shown) as progress:
+        raise occupied(target.url)
+    with Progress(f"copy to {target.url}", manifest.size, shown) as progress:
         for at in range(0, len(manifest.files), _FILES_AT_ONCE):
             _copy_files(source, target, manifest.files[at : at + _FILES_AT_ONCE], manifest.id, progress.add, stop)
         if not committed:
             target.put(manifests.NAME, data, exclusive=not overwrite)
-    matches = (manifests.DATA_FILE.fullmatch(entry.name) for entry in target.list())
-    target.delete([match[0] for match in matches if match and match["id"] != manifest.id])
+    sweep(target, manifest.id)
     return manifest
+
+
+def occupied(where: str) -> ExistsError:
+    return ExistsError(f"{where} holds another checkpoint already: choose another path, or ask to overwrite it")
+
+
+def sweep(target: Store, save_id: str) -> None:
+    """Delete the data files of every other save."""
+    matches = (manifests.DATA_FILE.fullmatch(entry.name) for entry in target.list())
+    target.delete([match[0] for match in matches if match and match["id"] != save_id])

@@ -1,0 +1,85 @@
+"""A checkpoint's entries as the nested dicts and lists that a training script would have saved."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dcheckpoint import names
+from dcheckpoint.errors import CheckpointError
+from dcheckpoint.formats.catalog import Catalog, StoredTensor
+
+_KIND, _OPTIONS = names.KIND[1:], names.OPTIONS[1:]
+
+
+class _Branch(dict[str, Any]):
+    """Levels of names, as opposed to a dict that is a value."""
+
+
+def nested(catalog: Catalog, key: str, leaf: Callable[[str, StoredTensor], Any]) -> Any:
+    """What lies at `key`, with `leaf(name, tensor)` in the place of each tensor."""
+    root = _Branch()
+    entries = [(name, leaf(name, tensor)) for name, tensor in catalog.tensors.items()]
+    for name, entry in entries + [(name, value.read()) for name, value in catalog.values.items()]:
+        *above, last = name.split("/")
+        branch = root
+        for level in above:
+            branch = branch.setdefault(level, _Branch())
+            if not isinstance(branch, _Branch):
+                break
+        if not isinstance(branch, _Branch) or last in branch:
+            raise CheckpointError(f"{name} cannot be nested: one name is both an entry and a level above others")
+        branch[last] = entry
+    for level in key.split("/") if key else ():
+        root = root.get(level, _Branch())
+    return _built(root, key, catalog)
+
+
+def _built(node: Any, name: str, catalog: Catalog) -> Any:
+    if not isinstance(node, _Branch):
+        return node
+    kind = node.get(_KIND)
+    if kind == "optimizer":
+        return _optimizer(node, name, catalog)
+    below = {
+        names.unescape(level): _built(child, f"{name}/{level}" if name else level, catalog)
+        for level, child in node.items()
+        if not names.is_note(f"/{level}")
+    }
+    if kind in ("list", "tuple") and below.keys() == set(map(str, range(len(below)))):
+        return (list if kind == "list" else tuple)(below[str(index)] for index in range(len(below)))
+    return {int(level): child for level, child in below.items()} if kind == "int dict" else below
+
+
+def _parameters(node: _Branch, path: str) -> dict[str, _Branch]:
+    if _OPTIONS in node:
+        return {path: node}
+    found: dict[str, _Branch] = {}
+    for level, child in node.items():
+        if isinstance(child, _Branch):
+            found |= _parameters(child, f"{path}/{level}" if path else level)
+    return found
+
+
+def _optimizer(node: _Branch, name: str, catalog: Catalog) -> Mapping[str, Any]:
+    """The form of `torch.distributed.checkpoint.state_dict.get_optimizer_state_dict`: keyed by name.
+
+    An optimizer that was stored by position stays so.
+    """
+    parameters = _parameters(node, "")
+    keys: dict[str, str | int] = {path: names.unescape(path.rpartition("/")[2]) for path in parameters}
+    if len(set(keys.values())) < len(keys):
+        keys = {path: names.unescape(path.replace("/", ".")) for path in parameters}
+    # `Optimizer.load_state_dict` pairs parameters by position. Where that is unknown, a group for each
+    # parameter makes it refuse, and not hand one parameter's moments to another.
+    groups = catalog.positions.get(name, [])
+    if sorted(path for group in groups for path in group) != sorted(parameters):
+        groups = [[path] for path in parameters]
+    elif name in catalog.by_position:
+        keys = {path: number for number, path in enumerate(path for group in groups for path in group)}
+    states = {keys[path]: _built(branch, f"{name}/{path}", catalog) for path, branch in parameters.items()}
+    return {
+        "state": {key: state for key, state in states.items() if state},
+        "param_groups": [
+            {**(parameters[group[0]][_OPTIONS] if group else {}), "params": [keys[path] for path in group]}
+            for group in groups
+        ],
+    }
