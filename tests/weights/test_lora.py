@@ -38,6 +38,7 @@ VARIANTS = {
     "gpt2-dora": ({"kind": "gpt2"}, {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
     "gpt2-and-head": ({"kind": "gpt2"}, {"target_modules": ["c_proj", "lm_head"]}),
 }
+ON_A_TIE = {"tied-embedding", "tied-head", "tied-both", "tied-dora", "tied-ensured", "gpt2-and-head"}
 
 
 def with_lora(model, **options):
@@ -76,10 +77,11 @@ def edit_tensors(file, rename):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_a_merge_matches_pefts(tmp_path, variant):
+def test_a_merge_matches_pefts(tmp_path, caplog, variant):
     model, options = VARIANTS[variant]
     expected = trained(tmp_path, tiny(**model), **options)
     assert_holds(dc.open(tmp_path / "base").merged(tmp_path / "adapter"), expected)
+    assert ("tied weights" in caplog.text) == (variant in ON_A_TIE)
 
 
 @pytest.mark.parametrize("variant", ["tied-both", "tied-saved-head", "tied-saved-embedding"])
@@ -117,6 +119,11 @@ def test_a_new_head_among_the_modules_to_save_is_added(tmp_path):
     model = tiny(auto=transformers.AutoModelForSequenceClassification)
     expected = trained(tmp_path, model, task_type="SEQ_CLS")
     edit_tensors(tmp_path / "base/model.safetensors", lambda name: None if "score" in name else name)
+    assert_holds(dc.open(tmp_path / "base").merged(tmp_path / "adapter"), expected)
+
+
+def test_a_model_with_no_head_gains_none(tmp_path):
+    expected = trained(tmp_path, tiny(auto=transformers.AutoModel, **TIED), modules_to_save=["embed_tokens"])
     assert_holds(dc.open(tmp_path / "base").merged(tmp_path / "adapter"), expected)
 
 

@@ -1,5 +1,6 @@
 """A base checkpoint as an adapter sees it: the names of a live model, with its ties."""
 
+import re
 from collections import Counter
 from collections.abc import Collection
 from functools import cached_property
@@ -16,6 +17,7 @@ from dcheckpoint.weights.derived import with_tensors
 from dcheckpoint.weights.side_files import read_json
 
 _HEAD = "lm_head.weight"
+_WITH_HEAD = re.compile("CausalLM|LMHead|ConditionalGeneration")
 _EMBEDDINGS = tuple(f"{name}.weight" for name in ("embed_tokens", "wte", "word_embeddings", "shared"))
 
 
@@ -29,7 +31,7 @@ class Base:
         self._ties: dict[int, list[str]] = {}
         self._left_out: tuple[str, str] | None = None
         if any(name.endswith((_HEAD, *_EMBEDDINGS)) for name in touched):
-            self._tie_head(self.stored_name(next((name for name in touched if name.endswith(_HEAD)), _HEAD)))
+            self._tie_head(next((name for name in touched if name.endswith(_HEAD)), None))
         for name, tensor in self._tensors.items():
             self._ties.setdefault(id(tensor), []).append(name)
 
@@ -47,6 +49,9 @@ class Base:
         self._ties.setdefault(id(tensor), []).extend(twins)
         self._tensors.update(dict.fromkeys(twins, tensor))
         self._changed.update(twins)
+
+    def is_tied(self, name: str) -> bool:
+        return len(self._ties.get(id(self.get(name)), ())) > 1
 
     def is_among_transposed(self, name: str) -> bool:
         """Whether a layer beside this one shows by its bias that its weight is [inputs, outputs]."""
@@ -69,15 +74,16 @@ class Base:
             and weight.shape[1:] == bias.shape != weight.shape[:1]
         )
 
-    def _tie_head(self, head: str) -> None:
+    def _tie_head(self, touched: str | None) -> None:
         """Published models leave out a head that is tied to the embedding, or hold it as a second copy."""
         found = {id(t): name for name, t in self._tensors.items() if name.endswith(_EMBEDDINGS)}
         if len(found) != 1 or not self._catalog.weights_only:
             return
         (embedding,) = found.values()
         config = read_json(self._catalog.store, "config.json") or {}
+        head = self.stored_name(touched or _HEAD)
         tied, stored = config.get("tie_word_embeddings"), self._tensors.get(head)
-        if stored is None and tied is not False:
+        if stored is None and tied is not False and (touched or _WITH_HEAD.search(str(config.get("architectures")))):
             self._left_out = head, embedding
         elif not (stored and tied and _equal(stored, self._tensors[embedding])):
             return

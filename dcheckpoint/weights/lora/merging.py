@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dcheckpoint import dtypes
 from dcheckpoint.errors import CheckpointError, MismatchError, nearest, some
 from dcheckpoint.formats.catalog import Catalog, StoredTensor
+from dcheckpoint.progress import log
 from dcheckpoint.weights.derived import require_agreed
 from dcheckpoint.weights.lora.base import Base
 from dcheckpoint.weights.lora.naming import PREFIX, as_adapter
@@ -34,6 +35,12 @@ def merged(catalog: Catalog, adapter: Catalog, settings: Settings) -> Catalog:
     # In a model the embedding comes before the head that is tied to it, and DoRA's updates do not commute.
     for module in sorted(factors, key=lambda module: "lora_embedding_A" not in factors[module]):
         _merge(catalog, base, module, factors[module], settings)
+    if tied := [name for name in weights if base.is_tied(name)]:
+        log.warning(
+            "the adapter changes tied weights (%s). As in peft's merge, each update goes to every tensor of the tie, "
+            "so the merged model can differ from the one that was trained",
+            some(tied),
+        )
     return base.catalog()
 
 
