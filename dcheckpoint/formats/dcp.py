@@ -80,7 +80,11 @@ def catalog_of(folder: Folder) -> Catalog:
             _plant(tree, paths.get(key, (key,)), node)
         ranks = len({name.removeprefix("__").partition("_")[0] for name in files})
         layout = f"{ranks} writing rank{'s' * (ranks != 1)}"
-        return catalog_of_tree(FORMAT, folder.store, _with_lists(tree), world_size=max(ranks, 1), saved_layout=layout)
+        # A job may well save a few loose tensors, and load them under the same keys.
+        of_module = tree.keys() <= {"weight", "bias"} or any("." in str(key) for key in tree)
+        return catalog_of_tree(
+            FORMAT, folder.store, _with_lists(tree), of_module, world_size=max(ranks, 1), saved_layout=layout
+        )
 
 
 def _is_tensor(described: pickles.Record) -> bool:

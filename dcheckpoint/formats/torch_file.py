@@ -36,7 +36,7 @@ def load_span(span: Span) -> Any:
 
 
 def catalog_of(span: Span) -> Catalog:
-    return catalog_of_tree(FORMAT, span.file.store, load_span(span), span.file.name)
+    return catalog_of_tree(FORMAT, span.file.store, load_span(span), file=span.file.name)
 
 
 def _big_endian(where: str) -> CheckpointError:

@@ -118,15 +118,15 @@ def _is_bare(tree: dict[Any, Any]) -> bool:
     )
 
 
-def catalog_of_tree(format: str, store: Store, tree: Any, file: str | None = None, **facts: Any) -> Catalog:
+def catalog_of_tree(format: str, store: Store, tree: Any, may_be_bare: bool = True, **facts: Any) -> Catalog:
     """A training state keeps its nesting. What was saved with no key goes under `model`, `optimizer` or `value`."""
     bare = False
     if optimizers.is_state_dict(tree):
         tree = {OPTIMIZER: tree}
     elif not isinstance(tree, dict):
         tree = {"value": tree}
-    elif bare := _is_bare(tree):
+    elif bare := may_be_bare and _is_bare(tree):
         tree = {MODEL: tree}
     entries = Entries(store)
     entries.add_all(tree)
-    return entries.catalog(format, file=file, weights_only=bare, **facts)
+    return entries.catalog(format, weights_only=bare, **facts)

@@ -35,7 +35,7 @@ def test_nested_training_state(tmp_path, form):
 
 
 def test_chunks_of_one_size_but_other_strides(tmp_path):
-    state = {f"w{n}": torch.randn(4, 4).T if n % 2 else torch.randn(4, 4) for n in range(6)}
+    state = {f"{n}.w": torch.randn(4, 4).T if n % 2 else torch.randn(4, 4) for n in range(6)}
     dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
     assert_holds(dc.open(tmp_path), under_model(state))
 
@@ -62,7 +62,7 @@ def test_remote_chunks_share_requests(tmp_path, reads, monkeypatch):
     monkeypatch.setattr(LocalStore, "remote", True)
     assert dc.verify(tmp_path).ok
     assert len(reads) < 10
-    assert_holds(dc.open(tmp_path), {f"model/w{n}": torch.full((8,), n) for n in (0, 77, 199)})
+    assert_holds(dc.open(tmp_path), {f"w{n}": torch.full((8,), n) for n in (0, 77, 199)})
 
 
 def test_unfinished_and_incomplete(tmp_path):
