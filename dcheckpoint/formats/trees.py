@@ -57,9 +57,12 @@ class Entries:
             small = not isinstance(node, dict | list | tuple) or len(node) < _SMALL_ITEMS
             self._values[name] = StoredValue(partial(plain, node), small)
         elif isinstance(node, dict):
-            if all(type(key) is int for key in node):
-                self.add(name + names.KIND, "int dict")
-            elif tensors := {k: v for k, v in node.items() if type(k) is str and isinstance(v, StoredTensor)}:
+            if other_keys := [key for key in node if type(key) is not str]:
+                numbered = all(type(key) is int for key in node)
+                self.add(
+                    name + names.KIND, "int dict" if numbered else StoredValue(partial(plain, ["dict", other_keys]))
+                )
+            if tensors := {k: v for k, v in node.items() if type(k) is str and isinstance(v, StoredTensor)}:
                 self._models[name] = tensors
             self.add_all(node, name + "/")
         else:
