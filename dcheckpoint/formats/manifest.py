@@ -21,6 +21,9 @@ MAX_BLOCK = 1 * MIB
 VALUES = "values"
 """The kind of file that holds plain values. The other kinds hold tensors."""
 
+WEIGHTS_ONLY = "weights_only"
+"""The note that marks a converted published model, which may lack tied twins or a prefix."""
+
 DATA_FILE = re.compile(r"(model|frozen|optimizer|values)-\d{5,}-\d+-(?P<id>[0-9a-f]{12})\.safetensors")
 """The names of data files. `id` is that of the save which wrote the file."""
 

@@ -183,5 +183,6 @@ def catalog_of(store: Store, manifest: Manifest) -> Catalog:
         identity=manifest.id,
         world_size=manifest.world_size,
         versions=versions,
+        weights_only=manifest.notes.get(manifests.WEIGHTS_ONLY) is True,
         saved_layout=layout + (f", tensors in up to {parts} parts" if parts > 1 else ""),
     )
