@@ -60,7 +60,7 @@ class Program(click.Group):
             if ctx.params["traceback"]:
                 raise
             if isinstance(error, CheckpointError):
-                _fail(ctx, Exit.FAILED, str(error))
+                _fail(ctx, Exit.FAILED, str(error).replace("overwrite=True", "--overwrite"))
             _fail(ctx, Exit.FAILED, f"{type(error).__name__}: {error} (`dcheckpoint --traceback ...` shows where)")
         finally:
             log.removeHandler(warnings)

@@ -112,6 +112,11 @@ def listing_lines(report: Report) -> Iterator[str]:
 def pruning(root: Store, policy: Policy, dry_run: bool) -> Report:
     if not steps.is_run(root):
         raise NotFoundError(f"{root.url} is not the root of a run: no CheckpointManager has saved there")
+    if best := policy.keep_best:
+        # With a mistyped name the rule would keep nothing, and the best step would go.
+        known = {name for step in steps.list_steps(root) for name in steps.metrics_of(root, step)}
+        if best.metric not in known:
+            raise CheckpointError(f"no step has the metric {best.metric!r}: they have {some(sorted(known)) or 'none'}")
     plan = retention.prune(root, policy, dry_run=dry_run)
 
     def described(chosen: list[Step]) -> list[Report]:

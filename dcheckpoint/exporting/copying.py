@@ -4,12 +4,13 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dcheckpoint.errors import CheckpointError, DamagedError, ExistsError
+from dcheckpoint.errors import CheckpointError, DamagedError
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats.native_file import NativeFile
 from dcheckpoint.memory import Buffer
 from dcheckpoint.progress import Progress
 from dcheckpoint.reading.fetch import Readers
+from dcheckpoint.saving import commit
 from dcheckpoint.saving.writing import Image, write_images
 from dcheckpoint.storage import Entry, Store
 from dcheckpoint.threads import run_all
@@ -98,25 +99,13 @@ def copy_checkpoint(
     The manifest is written last. Another checkpoint at `target` is an `ExistsError`, or with `overwrite`
     stays loadable until the copy is whole. `shown` says whether progress is drawn or logged.
     """
-    data = source.read(manifests.NAME, manifests.SIZE_LIMIT)
-    manifest = manifests.decode(data, source.where(manifests.NAME))
-    committed = target.holds(manifests.NAME, data)
-    if not committed and not overwrite and target.stat(manifests.NAME):
-        raise occupied(target.url)
+    manifest = manifests.read(source)
+    committed = target.holds(manifests.NAME, manifests.encode(manifest))
+    if not committed and not overwrite:
+        commit.check_vacant(target)
     with Progress(f"copy to {target.url}", manifest.size, shown) as progress:
         for at in range(0, len(manifest.files), _FILES_AT_ONCE):
             _copy_files(source, target, manifest.files[at : at + _FILES_AT_ONCE], manifest.id, progress.add, stop)
         if not committed:
-            target.put(manifests.NAME, data, exclusive=not overwrite)
-    sweep(target, manifest.id)
+            commit.commit(target, manifest, overwrite)
     return manifest
-
-
-def occupied(where: str) -> ExistsError:
-    return ExistsError(f"{where} holds another checkpoint already: choose another path, or ask to overwrite it")
-
-
-def sweep(target: Store, save_id: str) -> None:
-    """Delete the data files of every other save."""
-    matches = (manifests.DATA_FILE.fullmatch(entry.name) for entry in target.list())
-    target.delete([match[0] for match in matches if match and match["id"] != save_id])

@@ -13,7 +13,7 @@ from dcheckpoint import names
 from dcheckpoint.errors import CheckpointError, ExistsError, some
 from dcheckpoint.exporting import hugging_face
 from dcheckpoint.exporting.assets import ADAPTER_CONFIG, CONFIG, config_in
-from dcheckpoint.exporting.copying import copy_checkpoint, occupied, sweep
+from dcheckpoint.exporting.copying import copy_checkpoint
 from dcheckpoint.exporting.filling import Filler
 from dcheckpoint.exporting.job import WEIGHTS, Job, assets_of, news, refuse_others, true_assets
 from dcheckpoint.exporting.native import write_native
@@ -35,7 +35,7 @@ from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import Catalog, StoredTensor
 from dcheckpoint.formats.trees import MODEL, in_model
 from dcheckpoint.progress import Progress, log
-from dcheckpoint.saving import files
+from dcheckpoint.saving import commit, files
 from dcheckpoint.saving.writing import Image, write_images
 from dcheckpoint.sizes import parse_size
 from dcheckpoint.storage import Store, open_store
@@ -123,7 +123,7 @@ def _to_torch(job: Job) -> _Written:
     if folder.stat(name):
         spare_source(job.source, folder, [name])
         if not job.overwrite:
-            raise ExistsError(f"{job.target.url} exists already: choose another path, or ask to overwrite it")
+            raise ExistsError(f"{job.target.url} already exists. Pass overwrite=True to replace it")
     tree = nested(catalog, key, lambda name, tensor: Leaf(name, tensor, dtype_of(name, tensor, job.dtype)))
     file = TorchFile(*pickled(tree), Filler())
     with Progress(job.what, file.size) as progress:
@@ -133,6 +133,8 @@ def _to_torch(job: Job) -> _Written:
 
 def _to_hugging_face(job: Job) -> _Written:
     key, catalog, left_out = _chosen(job, MODEL)
+    if packed := [name.removesuffix(names.SUBCLASS) for name in catalog.values if name.endswith(names.SUBCLASS)]:
+        raise CheckpointError(f"safetensors cannot hold tensor subclasses, such as {some(packed, 2)}")
     left_out += [name for name in catalog.values if not names.is_note(name)]
     catalog = dataclasses.replace(catalog, tensors=_state_dict(job.source, catalog, key), values={})
     present = {entry.name for entry in job.target.list() if not entry.is_folder}
@@ -163,7 +165,7 @@ def _to_hugging_face(job: Job) -> _Written:
     texts, changed = news(job, texts, present)
     spare_source(job.source, job.target, old + changed)
     if old and "-of-" not in old[0] and not job.overwrite:
-        raise occupied(job.target.url)
+        raise ExistsError(f"{job.target.url} already holds a model. Pass overwrite=True to replace it")
     with Progress(job.what, sum(image.size for image in images)) as progress:
         publish(job.target, images, texts | index, next(iter(index), images[0].name), old + changed, progress.add)
     return sizes, left_out
@@ -200,19 +202,18 @@ def _to_native(job: Job) -> _Written:
     if is_copy:
         manifest = copy_checkpoint(catalog.store, job.target, overwrite=job.overwrite)
     else:
-        if manifests.NAME in present and not job.overwrite:
-            raise occupied(job.target.url)
+        if not job.overwrite:
+            commit.check_vacant(job.target)
         written_as = {name: dtype_of(name, tensor, job.dtype) for name, tensor in catalog.tensors.items()}
         cap = job.cap or parse_size(files.DEFAULT_SHARD_SIZE)
         manifest = write_native(catalog, written_as, job.target, cap, job.what)
     job.target.delete([name for name in changed if name not in texts])
     for name, text in texts.items():
         job.target.put(name, text)
-    data = manifests.encode(manifest)
     if not is_copy:
-        job.target.put(manifests.NAME, data, exclusive=not job.overwrite)
-        sweep(job.target, manifest.id)
-    return sizes | {manifests.NAME: len(data)} | {f.name(manifest.id): f.size for f in manifest.files}, left_out
+        commit.commit(job.target, manifest, job.overwrite)
+    sizes[manifests.NAME] = len(manifests.encode(manifest))
+    return sizes | {f.name(manifest.id): f.size for f in manifest.files}, left_out
 
 
 def _is_as_stored(catalog: Catalog) -> bool:

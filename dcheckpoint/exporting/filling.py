@@ -42,10 +42,6 @@ class Held(Computed):
     def __init__(self, value: torch.Tensor) -> None:
         self._value, self.shape, self.dtype = value, tuple(value.shape), value.dtype
 
-    @staticmethod
-    def of(data: bytes) -> "Held":
-        return Held(torch.frombuffer(bytearray(data), dtype=torch.uint8))
-
     def inputs(self, box: Box) -> Sequence[tuple[StoredTensor, Box]]:
         return ()
 

@@ -78,7 +78,5 @@ def news(job: Job, texts: dict[str, bytes], present: set[str]) -> tuple[dict[str
         changed += sorted(present & {*assets.QUANTIZER_FILES, assets.ADAPTER_CONFIG} - texts.keys())
     from_target = job.assets.url == job.target.url if job.assets else not assets.are_beside(job.source)
     if changed and not job.overwrite and not from_target:
-        raise ExistsError(
-            f"{job.target.url} holds another {some(changed)}: choose another path, or ask to overwrite it"
-        )
+        raise ExistsError(f"{job.target.url} holds another {some(changed)}. Pass overwrite=True to replace it")
     return fresh, changed

@@ -1,7 +1,6 @@
 """Any checkpoint, written again in the native format as one rank would have saved it."""
 
 import argparse
-import contextlib
 import os
 import types
 from collections.abc import Mapping
@@ -13,24 +12,22 @@ import numpy as np
 import torch
 
 from dcheckpoint import dtypes
-from dcheckpoint.errors import CheckpointError
-from dcheckpoint.exporting.filling import Filler, Held, Placed
+from dcheckpoint.exporting.filling import Filler, Placed
 from dcheckpoint.exporting.selection import ties
-from dcheckpoint.formats import manifest as manifests
-from dcheckpoint.formats.catalog import Catalog, StoredTensor
-from dcheckpoint.formats.manifest import VALUES, Manifest, Tensors, Values
+from dcheckpoint.formats.catalog import Catalog
+from dcheckpoint.formats.manifest import WEIGHTS_ONLY, Manifest, Tensors
 from dcheckpoint.formats.plain import Placeholder
 from dcheckpoint.progress import Progress
+from dcheckpoint.saving import commit
 from dcheckpoint.saving.files import KIND_OF, FilePlan, Item, lay_out
+from dcheckpoint.saving.plan import Tables
+from dcheckpoint.saving.values import Encoded, claims_of, fill_values, plan_values, value_files
 from dcheckpoint.saving.writing import Image, write_images
 from dcheckpoint.sharding.box import Box, Shape
 from dcheckpoint.sharding.tiling import Tiling
-from dcheckpoint.sizes import KIB
 from dcheckpoint.state import values
 from dcheckpoint.state.roles import Role
 from dcheckpoint.storage import Store
-
-_INLINE_BYTES = 1 * KIB
 
 
 def write_native(
@@ -43,49 +40,52 @@ def write_native(
     alike: dict[tuple[Shape, torch.dtype, Role], list[str]] = {}
     for name in stored:
         tensor = catalog.tensors[name]
-        items.setdefault(KIND_OF[tensor.role], []).append(_item(name, tensor, written_as[name]))
+        items.setdefault(KIND_OF[tensor.role], []).append(
+            Item(name, tensor.shape, written_as[name], Box.whole(tensor.shape), tensor)
+        )
         alike.setdefault((tensor.shape, written_as[name], tensor.role), []).append(name)
     equal: dict[bytes, list[str]] = {}
     for name, value in catalog.values.items():
         equal.setdefault(values.encode(_storable(value.read()), name), []).append(name)
-    items[VALUES] = [
-        _item(held[0], Held.of(data), torch.uint8) for data, held in equal.items() if len(data) > _INLINE_BYTES
-    ]
+    encoded, tables = [Encoded(listed, data, per_rank=False) for data, listed in equal.items()], Tables()
+    claims, lists = claims_of(encoded)
+    entries, (writes,) = plan_values([claims], lists, encoded, tables)
     plans = [plan for kind, held in items.items() for plan in lay_out(kind, 0, held, cap)]
+    fills = [partial(filler.fill, _placed(plan)) for plan in plans]
+    for plan in value_files(encoded, writes, 0, cap):
+        plans.append(plan)
+        fills.append(partial(fill_values, plan))
     images = [
-        Image(p.file.name(save_id), p.file.size, p.header, partial(filler.fill, _placed(p)), p.file.block)
-        for p in plans
+        Image(plan.file.name(save_id), plan.file.size, plan.header, fill, plan.file.block)
+        for plan, fill in zip(plans, fills, strict=True)
     ]
     try:
         with Progress(what, sum(image.size for image in images)) as progress:
             hashes = write_images(target, images, progress.add)
     except BaseException:
-        with contextlib.suppress(CheckpointError):
-            target.delete([image.name for image in images])
+        commit.discard(target, [image.name for image in images])
         raise
-    numbers = {name: number for number, name in enumerate(sorted(stored))}
-    shapes = {shape: index for index, shape in enumerate(dict.fromkeys(shape for shape, _, _ in alike))}
-
-    def entry(plan: FilePlan, digest: str) -> manifests.File:
-        span = {} if plan.file.kind == VALUES else {"first": numbers[plan.first], "last": numbers[plan.last]}
-        return msgspec.structs.replace(plan.file, hash=digest, **span)
-
+    written = [
+        (msgspec.structs.replace(plan.file, hash=digest), plan.first, plan.last)
+        for plan, digest in zip(plans, hashes, strict=True)
+    ]
+    tensors = [
+        Tensors(
+            held, dtypes.NAME_OF[dtype], role, tables.tiling(Tiling(shape, ((0,),) * len(shape))), tables.ranks([0])
+        )
+        for (shape, dtype, role), held in alike.items()
+    ]
     return Manifest(
         id=save_id,
         world_size=1,
-        tensors=[
-            Tensors(held, dtypes.NAME_OF[dtype], role, shapes[shape], 0) for (shape, dtype, role), held in alike.items()
-        ],
-        values=[Values(held, data if len(data) <= _INLINE_BYTES else None) for data, held in equal.items()],
+        tensors=tensors,
+        values=entries,
         aliases={alias: name for name, aliases in stored.items() for alias in aliases},
-        tilings=[Tiling(shape, ((0,),) * len(shape)) for shape in shapes],
-        rank_lists=[[0]],
-        files=list(map(entry, plans, hashes)),
+        tilings=list(tables.tilings),
+        rank_lists=[list(ranks) for ranks in tables.rank_lists],
+        files=commit.numbered(written, tensors),
+        notes={WEIGHTS_ONLY: True} if catalog.weights_only else {},
     )
-
-
-def _item(name: str, tensor: StoredTensor, dtype: torch.dtype) -> Item:
-    return Item(name, tensor.shape, dtype, Box.whole(tensor.shape), tensor)
 
 
 def _placed(plan: FilePlan) -> list[Placed]:

@@ -31,9 +31,10 @@ class TorchFile:
 
     def __init__(self, pickle: bytes, leaves: Sequence[Leaf], filler: Filler) -> None:
         texts = {"data.pkl": pickle, "byteorder": b"little", "version": b"3\n"}
-        records = {name: Leaf(name, Held.of(text), torch.uint8) for name, text in texts.items()} | {
-            f"data/{key}": leaf for key, leaf in enumerate(leaves)
-        }
+        records = {
+            name: Leaf(name, Held(torch.frombuffer(bytearray(text), dtype=torch.uint8)), torch.uint8)
+            for name, text in texts.items()
+        } | {f"data/{key}": leaf for key, leaf in enumerate(leaves)}
         self._filler = filler
         self._names = [f"archive/{name}".encode() for name in records]
         self._headers: list[int] = []

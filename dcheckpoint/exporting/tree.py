@@ -6,6 +6,7 @@ from typing import Any
 from dcheckpoint import names
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.formats.catalog import Catalog, StoredTensor
+from dcheckpoint.state.optimizers import EXTRA
 
 _KIND, _OPTIONS = names.KIND[1:], names.OPTIONS[1:]
 
@@ -18,7 +19,12 @@ def nested(catalog: Catalog, key: str, leaf: Callable[[str, StoredTensor], Any])
     """What lies at `key`, with `leaf(name, tensor)` in the place of each tensor."""
     root = _Branch()
     entries = [(name, leaf(name, tensor)) for name, tensor in catalog.tensors.items()]
-    for name, entry in entries + [(name, value.read()) for name, value in catalog.values.items()]:
+    entries += [
+        (name, value.read())
+        for name, value in catalog.values.items()
+        if not names.is_note(name) or name.endswith((names.KIND, names.OPTIONS))
+    ]
+    for name, entry in entries:
         *above, last = name.split("/")
         branch = root
         for level in above:
@@ -44,9 +50,15 @@ def _built(node: Any, name: str, catalog: Catalog) -> Any:
         for level, child in node.items()
         if not names.is_note(f"/{level}")
     }
-    if kind in ("list", "tuple") and below.keys() == set(map(str, range(len(below)))):
-        return (list if kind == "list" else tuple)(below[str(index)] for index in range(len(below)))
-    return {int(level): child for level, child in below.items()} if kind == "int dict" else below
+    match kind:
+        case "list" | "tuple" | ["deque", _] if below.keys() == set(map(str, range(len(below)))):
+            return (tuple if kind == "tuple" else list)(below[str(index)] for index in range(len(below)))
+        case "int dict" if all(level.removeprefix("-").isdecimal() for level in below):
+            return {int(level): child for level, child in below.items()}
+        case ["dict", list(keys)]:
+            originals = {str(key): key for key in keys}
+            return {originals.get(level, level): child for level, child in below.items()}
+    return below
 
 
 def _parameters(node: _Branch, path: str) -> dict[str, _Branch]:
@@ -76,8 +88,9 @@ def _optimizer(node: _Branch, name: str, catalog: Catalog) -> Mapping[str, Any]:
     elif name in catalog.by_position:
         keys = {path: number for number, path in enumerate(path for group in groups for path in group)}
     states = {keys[path]: _built(branch, f"{name}/{path}", catalog) for path, branch in parameters.items()}
-    return {
-        "state": {key: state for key, state in states.items() if state},
+    extra = _built(node.get(EXTRA, {}), f"{name}/{EXTRA}", catalog)
+    return extra | {
+        "state": extra.get("state", {}) | {key: state for key, state in states.items() if state},
         "param_groups": [
             {**(parameters[group[0]][_OPTIONS] if group else {}), "params": [keys[path] for path in group]}
             for group in groups

@@ -185,3 +185,12 @@ def test_samples_of_every_format(sample, format, tmp_path):
         assert tensor.dtype == before[name.replace(prefix, key, 1)].dtype
     distinct = {id(t) for name, t in before.catalog.tensors.items() if format == "native" or name.startswith(key)}
     assert len(set(map(id, after.catalog.tensors.values()))) == len(distinct)
+
+
+def test_a_native_copy_of_a_published_model_loads_like_it(tmp_path):
+    model, fresh = MODELS["gpt2"](), MODELS["gpt2"]()
+    model.transformer.save_pretrained(tmp_path / "published")
+    dc.export(tmp_path / "published", tmp_path / "native", format="native")
+    dc.load(fresh, tmp_path / "native")
+    assert torch.equal(logits(fresh), logits(model))
+    assert config(tmp_path / "native") == config(tmp_path / "published")

@@ -106,3 +106,19 @@ def test_a_native_optimizer_loads_by_name_and_is_never_mispaired(tmp_path):
     assert_same(fresh, optimizer)
     with pytest.raises(ValueError, match="different number of parameter groups"):
         fresh.load_state_dict(torch.load(tmp_path / "out.pt", weights_only=True)["optimizer"])
+
+
+def test_a_native_training_state_comes_out_as_it_went_in(tmp_path):
+    model, optimizer = trained(1)
+    scheduler, one = torch.optim.lr_scheduler.StepLR(optimizer, 3), torch.ones(1)
+    loose = {"queue": collections.deque([one], 4), "mixed": {(1, 2): one, "a": 3}, "numbered": {-1: one}}
+    dc.save({"model": model, "optimizer": optimizer, "scheduler": scheduler, **loose}, tmp_path / "saved")
+    dc.export(tmp_path / "saved", tmp_path / "out.pt", format="torch", key="")
+    loaded = torch.load(tmp_path / "out.pt", weights_only=True)
+    assert loaded["scheduler"] == scheduler.state_dict()
+    assert {name: loaded[name] for name in loose} == loose | {"queue": [one]}
+    dc.export(tmp_path / "saved", tmp_path / "half", format="native", dtype="bf16")
+    other, fresh = trained(0)
+    dc.load({"model": other, "optimizer": fresh}, tmp_path / "half")
+    assert_same(fresh, optimizer)
+    assert torch.equal(other[0].weight, model[0].weight.bfloat16().float())
