@@ -268,6 +268,7 @@ def prune(
 @click.option("--max-shard-size", metavar="SIZE", help="The size of a file, such as 2GB.")
 @click.option("--dequantize", is_flag=True, help="Write plain weights in place of GPTQ, AWQ or FP8.")
 @click.option("--lora", metavar="FOLDER", help="Merge this PEFT adapter into the weights.")
+@click.option("--lora-config", metavar="PATH", help="Its adapter_config.json, if that lies elsewhere.")
 @_OVERWRITE
 @_SPLIT
 def export(
@@ -276,19 +277,22 @@ def export(
     step: int | None,
     dequantize: bool,
     lora: str | None,
+    lora_config: str | None,
     splits: Options | None,
     options: Options,
     as_json: bool,
     **arguments: Any,
 ) -> None:
     """Write a checkpoint for Hugging Face or torch.load, or as native."""
+    if lora_config is not None and lora is None:
+        raise click.UsageError("--lora-config needs --lora")
     checkpoint = _open(src, step, splits, options)
     from dcheckpoint.exporting.selection import parse_dtype
 
     if dequantize:
         checkpoint = checkpoint.dequantized(arguments["dtype"] and parse_dtype(arguments["dtype"]))
     if lora is not None:
-        checkpoint = checkpoint.merged(_open(lora, None, None, options))
+        checkpoint = checkpoint.merged(_open(lora, None, None, options), config=lora_config, storage_options=options)
     _export(checkpoint, dst, as_json, storage_options=options, **arguments)
 
 

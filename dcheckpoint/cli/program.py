@@ -1,5 +1,6 @@
 """How the program ends: an exit code, and at most one line for an error."""
 
+import contextlib
 import enum
 import io
 import logging
@@ -53,17 +54,30 @@ class Program(click.Group):
         except KeyboardInterrupt:
             _fail(ctx, Exit.INTERRUPTED, "interrupted")
         except BrokenPipeError:
-            # Or Python would report the same fault again as it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(Exit.PIPE_CLOSED)
         except Exception as error:
             if ctx.params["traceback"]:
                 raise
             if isinstance(error, CheckpointError):
-                _fail(ctx, Exit.FAILED, str(error).replace("overwrite=True", "--overwrite"))
+                _fail(ctx, Exit.FAILED, _in_our_words(str(error)))
             _fail(ctx, Exit.FAILED, f"{type(error).__name__}: {error} (`dcheckpoint --traceback ...` shows where)")
         finally:
             log.removeHandler(warnings)
+            _drop_unwritable_output()
+
+
+def _in_our_words(message: str) -> str:
+    """The library's remedies name its own arguments."""
+    message = message.replace("overwrite=True", "--overwrite")
+    return f"{message} (`export` has --dequantize)" if ".dequantized(" in message else message
+
+
+def _drop_unwritable_output() -> None:
+    """Or Python would report the same fault again, as it flushes at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _misused(ctx: click.Context, error: click.UsageError) -> NoReturn:
@@ -74,5 +88,6 @@ def _misused(ctx: click.Context, error: click.UsageError) -> NoReturn:
 def _fail(ctx: click.Context, code: Exit, message: str) -> NoReturn:
     click.echo(printable(f"error: {message}"), err=True)
     if ctx.meta.get(WANTS_JSON):
-        show({"error": message}, (), as_json=True)
+        with contextlib.suppress(OSError):
+            show({"error": message}, (), as_json=True)
     ctx.exit(code)

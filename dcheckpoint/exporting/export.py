@@ -99,6 +99,8 @@ def export(
         overwrite,
     )
     sizes, left_out = writers[format](job)
+    if format != "torch" and not job.target.remote:
+        job.target.tidy()  # the temporary files of an export that was killed
     if left_out:
         log.warning("%s leaves out %s", job.what, some(left_out))
     return Exported(job.target.url, format, sorted(sizes), sum(sizes.values()), time.perf_counter() - started, left_out)

@@ -4,6 +4,7 @@ import bisect
 import math
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import torch
@@ -54,7 +55,8 @@ class Filler:
 
     def __init__(self) -> None:
         self._reading = threading.Semaphore(_MOST_READING)
-        self._computing = threading.Semaphore(_MOST_COMPUTING)
+        # The allocator keeps what a thread has freed for that thread, so only these few make temporaries.
+        self._computing = ThreadPoolExecutor(_MOST_COMPUTING, "dcheckpoint-worker")
         self._overflowed: set[str] = set()
 
     def fill(self, placed: Sequence[Placed], buffer: Buffer, shift: int, start: int, stop: int) -> None:
@@ -72,9 +74,12 @@ class Filler:
         self._read(batch)
 
     def _read(self, batch: Sequence[tuple[str, Request]]) -> None:
-        computed = any(isinstance(request.tensor, Computed) for _, request in batch)
-        with self._computing if computed else self._reading:
-            read([request for _, request in batch])
+        requests = [request for _, request in batch]
+        if any(isinstance(r.tensor, Computed) and not isinstance(r.tensor, Held) for r in requests):
+            self._computing.submit(read, requests).result()
+        else:
+            with self._reading:
+                read(requests)
         for name, request in batch:
             if name not in self._overflowed and _overflows(request):
                 self._overflowed.add(name)

@@ -74,9 +74,10 @@ def news(job: Job, texts: dict[str, bytes], present: set[str]) -> tuple[dict[str
     there = {name for name in texts if name in present or ("/" in name and job.target.stat(name))}
     fresh = {name: text for name, text in texts.items() if name not in there or not job.target.holds(name, text)}
     changed = sorted(there & fresh.keys())
-    if assets.CONFIG in texts:
-        changed += sorted(present & {*assets.QUANTIZER_FILES, assets.ADAPTER_CONFIG} - texts.keys())
+    misleading = {*assets.QUANTIZER_FILES, assets.ADAPTER_CONFIG} if assets.CONFIG in texts else set()
+    stale = sorted(present & misleading - texts.keys())
+    # A config that was taken from the target is only brought up to date.
     from_target = job.assets.url == job.target.url if job.assets else not assets.are_beside(job.source)
-    if changed and not job.overwrite and not from_target:
-        raise ExistsError(f"{job.target.url} holds another {some(changed)}. Pass overwrite=True to replace it")
-    return fresh, changed
+    if not job.overwrite and (others := stale + ([] if from_target else changed)):
+        raise ExistsError(f"{job.target.url} holds another {some(others)}. Pass overwrite=True to replace it")
+    return fresh, changed + stale

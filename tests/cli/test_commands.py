@@ -35,6 +35,13 @@ def test_a_closed_pipe_is_silent(run):
     assert (result.returncode, result.stderr) == (141, b"")
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_for_the_output_is_one_line(run):
+    with open("/dev/full", "w") as full:
+        result = subprocess.run([*PROGRAM, "ls", run, "--json"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (3, 1)
+
+
 def test_an_interrupt_is_one_line(cli, run, monkeypatch):
     monkeypatch.setattr(os, "listdir", lambda path: signal.default_int_handler(signal.SIGINT, None))
     assert cli("ls", run, code=130) == "error: interrupted\n"
@@ -116,6 +123,14 @@ def test_export_merges_an_adapter(cli, saved, tmp_path):
     (adapter := tmp_path / "adapter").mkdir()
     factors = {"base_model.model.fc.lora_A.weight": a, "base_model.model.fc.lora_B.weight": b}
     save_file(factors, adapter / "adapter_model.safetensors")
-    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 6}')
-    cli("export", saved({"fc.weight": weight}), tmp_path / "out", "--lora", adapter)
+    (tmp_path / "lora.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 6}')
+    cli(
+        "export",
+        saved({"fc.weight": weight}),
+        tmp_path / "out",
+        "--lora",
+        adapter,
+        "--lora-config",
+        tmp_path / "lora.json",
+    )
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), {"fc.weight": weight + 3 * b @ a})

@@ -170,6 +170,7 @@ def test_a_kill_leaves_a_whole_checkpoint_or_none(format, replacing, source, tmp
             torch.testing.assert_close(found, old)
         dc.export(tmp_path / "source.pt", target, format=format, overwrite=found is not None, **sharded(format))
         torch.testing.assert_close(read(target), new)
+        assert not list(target.glob(".*"))
     assert renames > 0
 
 

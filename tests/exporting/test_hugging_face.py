@@ -121,6 +121,18 @@ def test_the_config_of_other_weights_takes_the_dtype_of_these(source, tmp_path):
     assert config(tmp_path / "out") == {"dtype": "float32"}
 
 
+@pytest.mark.parametrize("name", ["config.json", "adapter_config.json"])
+def test_side_files_at_the_target_go_only_with_overwrite(name, source, tmp_path):
+    for folder, file in (("base", "config.json"), ("out", name)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / file).write_text(json.dumps({"of": folder}))
+    with pytest.raises(dc.CheckpointError, match=f"holds another {name}"):
+        dc.export(source({"w": torch.ones(1)}), tmp_path / "out", assets=tmp_path / "base")
+    dc.export(tmp_path / "source.pt", tmp_path / "out", assets=tmp_path / "base", overwrite=True)
+    assert [file.name for file in (tmp_path / "out").glob("*.json")] == ["config.json"]
+    assert config(tmp_path / "out") == {"of": "base"}
+
+
 @pytest.fixture
 def fp8(tmp_path):
     (tmp_path / "fp8").mkdir()
