@@ -13,7 +13,7 @@ from dcheckpoint.manager.policy import Best, Metrics, Policy
 from dcheckpoint.manager.steps import Run, metrics_of, survey
 from dcheckpoint.storage import Store
 
-__all__ = ["Best", "Plan", "Policy", "Retention", "clear", "dead", "prune"]
+__all__ = ["Best", "Plan", "Policy", "Retention", "check_sizes", "clear", "dead", "prune", "remove"]
 
 
 @dataclass(frozen=True)

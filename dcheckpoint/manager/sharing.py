@@ -1,6 +1,5 @@
 """Files that several steps hold as hard links. Two neighbouring steps never share one."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator
 
@@ -8,21 +7,23 @@ from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats.manifest import File
 from dcheckpoint.manager.journal import Step
+from dcheckpoint.progress import log
 from dcheckpoint.storage import Store
 from dcheckpoint.storage.local import LocalStore
 
-logger = logging.getLogger("dcheckpoint")
-
 Files = dict[str, tuple[File, str]]
-"""A step's files and their names, by content hash."""
+"""A step's files and their names, by their place in the save and their content hash."""
 
 
 def files_of(folder: Store) -> Files:
     """A damaged step has none."""
     try:
-        manifest = manifests.read(folder)
+        return index(manifests.read(folder))
     except (DamagedError, NotFoundError):
         return {}
+
+
+def index(manifest: manifests.Manifest) -> Files:
     return {f"{f.kind}-{f.rank}-{f.part}-{f.hash}": (f, f.name(manifest.id)) for f in manifest.files}
 
 
@@ -76,7 +77,7 @@ def separate(root: Store, earlier: list[Step], older: Step, newer: Step, stop: C
                 _rewrite(folder, name, file.size)
         folder.sync()
     except CheckpointError as error:
-        logger.warning("Steps %d and %d may share a file: %s", older.step, newer.step, error)
+        log.warning("Steps %d and %d may share a file: %s", older.step, newer.step, error)
 
 
 def _inodes(folder: Store) -> Iterator[int | None]:

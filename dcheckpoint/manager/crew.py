@@ -1,0 +1,80 @@
+"""Copying one step's files with all ranks.
+
+The first rank names the step in the store, and each rank copies its share and counts itself done.
+There is no timeout here: a copy takes as long as it takes, and nothing but `close` waits for it.
+"""
+
+import contextlib
+import threading
+
+import torch.distributed as dist
+
+from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, StorageError
+from dcheckpoint.exporting.copying import StoppedError, copy_file
+from dcheckpoint.formats import manifest as manifests
+from dcheckpoint.formats.manifest import Manifest
+from dcheckpoint.manager.alarms import poll_interval
+from dcheckpoint.ranks import Ranks
+from dcheckpoint.storage import Store
+
+_TASK, _DONE, _FAILED, _DOUBTED = _KEYS = ("task", "done", "failed", "doubted")
+_NO_TASK = "-"
+
+
+class Crew:
+    """`ranks` has a channel of its own."""
+
+    def __init__(self, ranks: Ranks, source: Store, target: Store, stop: threading.Event) -> None:
+        self._ranks, self._source, self._target, self._stop = ranks, source, target, stop
+        self._tasks = 0
+
+    def copy(self, folder: str, manifest: Manifest) -> None:
+        """On the first rank. `DamagedError` means that the source is damaged."""
+        ranks = self._ranks
+        if ranks.size == 1:
+            return self._copy(folder, manifest, 0, 1)
+        self._tasks += 1
+        self.forget()
+        ranks.store.set(_TASK, f"{self._tasks}/{folder}")
+        try:
+            self._copy(folder, manifest, 0, ranks.size)
+        finally:
+            while ranks.store.add(_DONE, 0) < ranks.size - 1:
+                if self._stop.wait(poll_interval(ranks)):
+                    raise StoppedError(f"the copy to {self._target.url} was stopped")
+        if ranks.store.check([_FAILED]):
+            raise StorageError(ranks.store.get(_FAILED).decode())
+        if ranks.store.check([_DOUBTED]):
+            # A file that is new may not show on another machine yet, so only this rank's word counts.
+            self._copy(folder, manifest, 0, 1)
+        return None
+
+    def serve(self) -> None:
+        """On the other ranks, until told to stop."""
+        ranks, store, last = self._ranks, self._ranks.store, _NO_TASK
+        with contextlib.suppress(dist.DistError):  # the job is ending
+            while not self._stop.wait(poll_interval(ranks)):
+                # Unlike `get`, this does not wait for a key that is not there.
+                task = store.compare_set(_TASK, _NO_TASK, _NO_TASK).decode()
+                if task in (last, _NO_TASK):
+                    continue
+                last, folder = task, task.partition("/")[2]
+                try:
+                    self._copy(folder, manifests.read(self._source.child(folder)), ranks.rank, ranks.size)
+                except StoppedError:
+                    return
+                except (DamagedError, NotFoundError):
+                    store.set(_DOUBTED, "")
+                except Exception as error:
+                    cause = str(error) if isinstance(error, CheckpointError) else repr(error)
+                    store.set(_FAILED, f"{ranks.name([ranks.rank])}: {cause}")
+                store.add(_DONE, 1)
+
+    def forget(self) -> None:
+        for key in _KEYS if self._ranks.size > 1 else ():
+            self._ranks.store.delete_key(key)
+
+    def _copy(self, folder: str, manifest: Manifest, share: int, shares: int) -> None:
+        source, target = self._source.child(folder), self._target.child(folder)
+        for file in sorted(manifest.files, key=lambda file: -file.size)[share::shares]:
+            copy_file(source, target, file, manifest.id, stop=self._stop)
