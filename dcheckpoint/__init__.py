@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from dcheckpoint.saving import Saver, async_save, save
     from dcheckpoint.sharding.layout import Layout
     from dcheckpoint.sharding.specs import Flat, Split
-    from dcheckpoint.state.markers import RNG, Parts, PerRank
+    from dcheckpoint.state.markers import RNG, Parts, PerRank, Trainable
     from dcheckpoint.weights.checkpoint import open
     from dcheckpoint.weights.experts import expert_table
     from dcheckpoint.weights.verify import verify
@@ -28,6 +28,7 @@ _HOMES = {
     "RNG": "state.markers",
     "Saver": "saving",
     "Split": "sharding.specs",
+    "Trainable": "state.markers",
     "async_save": "saving",
     "expert_table": "weights.experts",
     "export": "exporting.export",
@@ -48,6 +49,7 @@ __all__ = [
     "PerRank",
     "Saver",
     "Split",
+    "Trainable",
     "async_save",
     "expert_table",
     "export",

@@ -38,6 +38,9 @@ class Progress:
             if self._bar is not None:
                 self._bar.update(count)
 
+    def reach(self, done: int) -> None:
+        self.add(max(0, min(done, self.total) - self.done))
+
     def __enter__(self) -> Self:
         return self
 

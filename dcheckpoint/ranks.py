@@ -47,11 +47,7 @@ class Ranks:
         self, group: "ProcessGroup | None" = None, timeout: float | None = None, channel: str = "main"
     ) -> None:
         self.timeout = DEFAULT_TIMEOUT if timeout is None else timeout
-        if (
-            isinstance(self.timeout, bool)
-            or not isinstance(self.timeout, int | float)
-            or not self.timeout > 0
-        ):
+        if isinstance(self.timeout, bool) or not isinstance(self.timeout, int | float) or not self.timeout > 0:
             raise CheckpointError(f"timeout must be a positive number of seconds, not {timeout!r}")
         if group is None and dist.is_available() and dist.is_initialized():
             group = dist.group.WORLD
@@ -133,9 +129,7 @@ class Operation:
             return decide([message])[0]
         return self._exchange(message, decide, *types, last=last)
 
-    def agree(
-        self, message: M, decide: Callable[[list[M]], R], types: tuple[Any, Any], last: bool = False
-    ) -> R:
+    def agree(self, message: M, decide: Callable[[list[M]], R], types: tuple[Any, Any], last: bool = False) -> R:
         """One round in which every rank gets the same reply."""
         return self.ask(message, lambda messages: [decide(messages)] * len(messages), types, last)
 
@@ -154,9 +148,7 @@ class Operation:
 
         def share_out(held: list[list[int]]) -> list[list[int]]:
             senders: dict[int, int] = {}
-            return [
-                [k for k in keys if senders.setdefault(k, rank) == rank] for rank, keys in enumerate(held)
-            ]
+            return [[k for k in keys if senders.setdefault(k, rank) == rank] for rank, keys in enumerate(held)]
 
         def pool(sent: list[tuple[M, dict[int, T]]]) -> Sequence[R]:
             return decide([m for m, _ in sent], {key: item for _, own in sent for key, item in own.items()})
@@ -282,18 +274,14 @@ class Operation:
     def _failure(self, letters: dict[int, _Letter]) -> CheckpointError | None:
         ranks = self.ranks
         absent = [rank for rank in range(ranks.size) if rank not in letters]
-        missed = (
-            f"{ranks.name(absent)} did not {'answer' if self._round else 'arrive'} within {ranks.timeout:g} s"
-        )
+        missed = f"{ranks.name(absent)} did not {'answer' if self._round else 'arrive'} within {ranks.timeout:g} s"
         failed = {rank: letter.error for rank, letter in sorted(letters.items()) if letter.error}
         if failed:
             # Damage lets a caller fall back to an older checkpoint, so any other cause comes first.
             cause = min(failed.values(), key=lambda error: error[0] == DamagedError.__name__)
             alike = [rank for rank, error in failed.items() if error == cause]
             others = [rank for rank, error in failed.items() if error != cause]
-            text = f"{ranks.name(alike)}: {cause[1]}" + (
-                f" ({ranks.name(others)} failed too)" if others else ""
-            )
+            text = f"{ranks.name(alike)}: {cause[1]}" + (f" ({ranks.name(others)} failed too)" if others else "")
             return RankTimeoutError(f"{text}; {missed}") if absent else _rebuild(cause[0], text)
         if absent:
             return RankTimeoutError(f"{self.label}: {missed}. Every rank of the group must make this call")
@@ -321,9 +309,7 @@ class Operation:
                 posted = self._post({self._message_key(ranks.rank): letter})
             elif expired:
                 verb = "answer" if self._round else "arrive"
-                raise RankTimeoutError(
-                    f"{self.label}: {ranks.name([0])} did not {verb} within {ranks.timeout:g} s"
-                )
+                raise RankTimeoutError(f"{self.label}: {ranks.name([0])} did not {verb} within {ranks.timeout:g} s")
         data = store.get(reply_key)
         answer = self._open(reply_key, data)
         self.undecided = False

@@ -1,6 +1,8 @@
 """Every use of a private torch name. tests/test_torch_private.py holds each to what is assumed here."""
 
 import copy
+import datetime
+import os
 import sys
 from typing import Any
 
@@ -87,3 +89,18 @@ def own_tensor(module: nn.Module, key: str) -> torch.Tensor | None:
     """The module's own parameter or buffer of this name, without the cost or side effects of `getattr`."""
     found = module._parameters.get(key)
     return module._buffers.get(key) if found is None else found
+
+
+def dtensor_like(model: Any, local: torch.Tensor) -> Any:
+    """A DTensor like `model`, in its dtype too, that holds `local`. `from_local` takes ten times as long."""
+    return type(model)(local, model._spec, requires_grad=False)
+
+
+def gloo_group(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> Any:
+    """A gloo group of our own, which the job's other ranks need not know of. It leaves no key in `store`."""
+    group = torch.distributed.ProcessGroupGloo(store, rank, size, timeout)
+    group.barrier().wait()
+    for device in range(len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))):
+        for key in (f"{device}/{rank}", f"{device}/rank_{rank}"):
+            store.delete_key(key)
+    return group

@@ -100,10 +100,7 @@ class _Envelope(_Version):
 
 def encode(manifest: Manifest) -> bytes:
     body = msgspec.json.encode(manifest)
-    return (
-        msgspec.json.encode(_Envelope(FORMAT, VERSION, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body)))
-        + b"\n"
-    )
+    return msgspec.json.encode(_Envelope(FORMAT, VERSION, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body))) + b"\n"
 
 
 def decode(data: bytes, where: str) -> Manifest:
@@ -147,13 +144,8 @@ def _is_sound(manifest: Manifest) -> bool:
         and len(known) == len(names)
         and known.issuperset(manifest.aliases.values())
         and all(tiling.is_sound() for tiling in tilings)
-        and all(
-            0 <= g.tiling < len(tilings) and has(g.writers, tilings[g.tiling].count) for g in manifest.tensors
-        )
-        and all(
-            has(g.owners, manifest.world_size) and not (g.differs and g.owners is None)
-            for g in manifest.tensors
-        )
+        and all(0 <= g.tiling < len(tilings) and has(g.writers, tilings[g.tiling].count) for g in manifest.tensors)
+        and all(has(g.owners, manifest.world_size) and not (g.differs and g.owners is None) for g in manifest.tensors)
         and all(g.names and has(g.owners, manifest.world_size) for g in manifest.values)
         and all(
             DATA_FILE.fullmatch(f.name(manifest.id))

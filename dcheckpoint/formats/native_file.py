@@ -84,9 +84,7 @@ class NativeFile(DataFile):
         except NotFoundError:
             raise DamagedError(f"{self.url} is missing, although the manifest lists it") from None
         if content_hash(header, sums) != entry.hash:
-            raise DamagedError(
-                f"{self.url} is damaged, or is not the file that was saved: its checksum is wrong"
-            )
+            raise DamagedError(f"{self.url} is damaged, or is not the file that was saved: its checksum is wrong")
         slots = decode_header(memoryview(header)[8:], entry.size - entry.header, self.url)
         slots.pop(_CHECKSUMS, None)
         boxes: dict[tuple[str, Shape], Box] = {}

@@ -24,12 +24,18 @@ def _fetch_alone(runs: Sequence[Run]) -> None:
     fetch(runs, lambda count: None)
 
 
-def read(requests: Sequence[Request], fetch: Fetch = _fetch_alone, runs: Sequence[Run] | None = None) -> None:
-    """Fill every request's tensor. `runs` are `plan_runs(requests)`, for a caller that has them already."""
-    fetch(plan_runs(requests) if runs is None else runs)
+def read(requests: Sequence[Request], fetch: Fetch = _fetch_alone) -> None:
+    """Fill every request's tensor."""
+    fetch(plan_runs(requests))
+    compute(requests, fetch, lambda count: None)
+
+
+def compute(requests: Sequence[Request], fetch: Fetch, progress: Callable[[int], object]) -> None:
+    """Serve the requests for `Computed` tensors, which `plan_runs` leaves."""
     for batch in _batches(requests):
         read([request for *_, inputs in batch for request in inputs], fetch)
         run_all(batch, _compute, min(cores(), _MOST_COMPUTING))
+        progress(sum(box.numel * tensor.dtype.itemsize for tensor, box, *_ in batch))
         batch.clear()
 
 

@@ -97,7 +97,7 @@ def deliver(copies: Sequence[Copy], buffer: Buffer, shift: int) -> None:
                 if dtype not in typed:
                     typed[dtype] = buffer.tensor.view(dtype)
                 flat = typed[dtype]
-                first = flat.storage_offset() + start // dtype.itemsize
+                first = int(flat.storage_offset()) + start // dtype.itemsize
             if part.shape != into.shape:
                 into = into[part.slices]
             into.copy_(flat.as_strided(part.shape, copy.strides, first))

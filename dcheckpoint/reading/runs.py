@@ -71,9 +71,7 @@ def _span(shape: Shape, strides: Shape) -> int:
 
 def _overlap(extent: Extent, wanted: Box) -> _Overlap | None:
     if len(extent.box.shape) != len(wanted.shape):
-        raise DamagedError(
-            f"{extent.file.url} is damaged: a part of a tensor has the wrong number of dimensions"
-        )
+        raise DamagedError(f"{extent.file.url} is damaged: a part of a tensor has the wrong number of dimensions")
     common = extent.box.intersect(wanted)
     if common is None:
         return None
@@ -93,9 +91,7 @@ def _overlap(extent: Extent, wanted: Box) -> _Overlap | None:
 
 def plan_runs(requests: Sequence[Request]) -> list[Run]:
     """The reads that serve the requests for `Boxed` tensors. This reads headers, and no tensor bytes."""
-    boxed = [
-        (r.tensor, r.box, r.into) for r in requests if isinstance(r.tensor, Boxed) and 0 not in r.box.shape
-    ]
+    boxed = [(r.tensor, r.box, r.into) for r in requests if isinstance(r.tensor, Boxed) and 0 not in r.box.shape]
     indexes = list({id(index): index for tensor, box, _ in boxed for index in tensor.indexes(box)}.values())
     run_all(indexes, lambda index, _: index.load(), _INDEX_READERS)
     copies: dict[DataFile, list[Copy]] = {}
@@ -132,12 +128,8 @@ def _coalesce(file: DataFile, copies: list[Copy]) -> list[Run]:
     pieces: list[Copy] = []
     for copy in copies:
         if copy.start < 0 or copy.stop > file.size:
-            raise DamagedError(
-                f"{file.url} is cut short: it has {file.size} bytes, and {copy.stop} are needed"
-            )
-        if copy.start // window == (copy.stop - 1) // window and (
-            not copy.strides or copy.stop - copy.start <= gap
-        ):
+            raise DamagedError(f"{file.url} is cut short: it has {file.size} bytes, and {copy.stop} are needed")
+        if copy.start // window == (copy.stop - 1) // window and (not copy.strides or copy.stop - copy.start <= gap):
             pieces.append(copy)
         else:
             pieces += _cut(copy, window, gap)
@@ -176,9 +168,7 @@ def _cut(copy: Copy, window: int, gap: int) -> Iterator[Copy]:
         for dim, start, length in zip(dims, box.offset, box.shape, strict=True):
             moved = moved.along(dim, part.offset[dim] + start, length)
         first = copy.start + _dot(box.offset, strides) * size
-        return Copy(
-            first, first + _span(box.shape, strides) * size, copy.into, 0, moved, copy.strides, copy.dtype
-        )
+        return Copy(first, first + _span(box.shape, strides) * size, copy.into, 0, moved, copy.strides, copy.dtype)
 
     gaps = [strides[d] - _span(shape[d + 1 :], strides[d + 1 :]) for d in range(len(dims))]
     if min(gaps, default=0) < 0:  # its rows overlap in the file, so it cannot be cut by position

@@ -19,7 +19,7 @@ from dcheckpoint.state.tensors import Held
 
 
 class _Verdict(msgspec.Struct, array_like=True):
-    """What a rank does next: describe itself, hash `shares` one tensor at a time, write `shares`, or write as before."""
+    """What a rank does next: describe itself, hash `shares` tensor by tensor, write `shares`, or write as before."""
 
     then: Literal["describe", "look", "write", "keep"]
     shares: list[Share] = []

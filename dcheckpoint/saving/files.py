@@ -23,6 +23,7 @@ KIND_OF = {
     Role.FROZEN: "frozen",
     Role.MOMENT: "optimizer",
     Role.LOCAL_MOMENT: "optimizer",
+    Role.MASTER: "optimizer",
     Role.STATE: "optimizer",
 }
 

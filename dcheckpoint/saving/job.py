@@ -70,7 +70,7 @@ class Job:
         ]
         built: list[Manifest] = []
         with Progress(operation.label, self._total, shown=operation.leads) as progress:
-            operation.on_progress = lambda done: progress.add(min(done, progress.total) - progress.done)
+            operation.on_progress = progress.reach
             try:
                 entries = self._write([file.file for file in files], images, snapshot.for_cuda)
                 written = [(entry, file.first, file.last) for entry, file in zip(entries, files, strict=True)]

@@ -9,10 +9,10 @@ import torch
 from dcheckpoint import torch_private
 from dcheckpoint.errors import CheckpointError, some
 from dcheckpoint.saving.snapshot import devices_of
-from dcheckpoint.state.roles import Role
+from dcheckpoint.state.roles import MOMENTS, Role
 from dcheckpoint.state.walk import Live
 
-_STILL_BETWEEN_STEPS = frozenset({Role.FROZEN, Role.MOMENT, Role.LOCAL_MOMENT, Role.STATE})
+_STILL_BETWEEN_STEPS = MOMENTS | {Role.FROZEN, Role.STATE}
 
 
 class Overlap:

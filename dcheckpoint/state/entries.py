@@ -88,9 +88,9 @@ class Entries:
         if type(held.local) in PLAIN_TYPES:
             self.tensors.append(held)
             return
-        held.inner, meaning = flatten(held)
-        if meaning is not None:
-            self.add_value([held.name + names.SUBCLASS], meaning)
+        held.inner, held.meaning = flatten(held)
+        if held.meaning is not None:
+            self.add_value([held.name + names.SUBCLASS], held.meaning)
         for inner in held.inner:
             self._add(inner)
 

@@ -13,7 +13,7 @@ EXTRA_STATE = "_extra_state"
 
 
 def survey(module: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str], bool]:
-    """The modules inside by their clean names, the clean form of each wrapped key prefix, and whether FSDP1 is there."""
+    """The modules inside by clean name, the clean form of each wrapped key prefix, and whether FSDP1 is there."""
     members: dict[str, nn.Module] = {}
     prefixes: dict[str, str] = {}
     wrappers: dict[type, str | None] = {}

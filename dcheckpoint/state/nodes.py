@@ -41,6 +41,8 @@ class Module:
     """`entries` has the keys of `state`, the module's own state dict."""
 
     name: str
+    given: Any
+    """The module, or the marker around it."""
     module: nn.Module
     state: dict[str, Any]
     entries: "dict[str, Node]"
@@ -48,8 +50,11 @@ class Module:
     """The keys of extra state, which is loaded like an object's."""
     members: dict[str, nn.Module]
     """Every module in it, by its name without wrappers."""
-    is_fsdp1: bool = False
-    is_partial: bool = False
+    prefixes: dict[str, str]
+    """The clean form of each key prefix that shows a wrapper."""
+    is_fsdp1: bool
+    has_copies: bool
+    """Whether some tensor of the state dict is not the module's own object."""
 
 
 @dataclass(frozen=True)

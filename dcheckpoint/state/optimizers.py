@@ -49,7 +49,7 @@ def flat_specs(entries: Entries, optimizer: str, parameter: Held, key: str) -> S
 def hold_master(entries: Entries, optimizer: str, master: torch.Tensor, parameter: Held) -> Held:
     name = f"{optimizer}/{parameter.name}/{names.MASTER}"
     specs = flat_specs(entries, optimizer, parameter, names.MASTER)
-    held = entries.hold(name, master, Role.MOMENT, specs or parameter.specs, None if specs else parameter.frame)
+    held = entries.hold(name, master, Role.MASTER, specs or parameter.specs, None if specs else parameter.frame)
     if specs is None and held.local.shape != parameter.local.shape:
         raise CheckpointError(
             f"{name} has the shape {list(held.local.shape)}, and its parameter {list(parameter.local.shape)}. "
@@ -84,8 +84,8 @@ def describe_optimizer(
                 master = None if key is None else hold_master(entries, name, tensor, held)
             if held is None:
                 raise CheckpointError(
-                    f"{name}: parameter {position} of group {index}, of shape {list(tensor.shape)}, is not in the state, "
-                    "so its states have no name. Pass its module too, or name its parameter in Layout(masters=...)"
+                    f"{name}: parameter {position} of group {index}, of shape {list(tensor.shape)}, is not in the "
+                    "state, so its states have no name. Pass its module too, or declare it in Layout(masters=...)"
                 )
             parameter = nodes.Parameter(f"{name}/{held.name}", held, key, tensor, master, {})
             for state_key, value in states.pop(key, {}).items():

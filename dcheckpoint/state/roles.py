@@ -12,6 +12,8 @@ class Role(enum.StrEnum):
     """Optimizer state that is shaped like its parameter."""
     LOCAL_MOMENT = "local moment"
     """The same, held as a plain tensor although the parameter is a DTensor."""
+    MASTER = "master"
+    """The copy of a parameter that the optimizer updates."""
     STATE = "state"
     """Any other optimizer state."""
     LOOSE = "loose"
@@ -19,4 +21,4 @@ class Role(enum.StrEnum):
 
 
 PARAMETERS = frozenset({Role.PARAMETER, Role.FROZEN})
-MOMENTS = frozenset({Role.MOMENT, Role.LOCAL_MOMENT})
+MOMENTS = frozenset({Role.MOMENT, Role.LOCAL_MOMENT, Role.MASTER})

@@ -54,6 +54,8 @@ class Held(msgspec.Struct, eq=False):
     """The sharded tensor that this plain one was computed from."""
     inner: "list[Held] | None" = None
     """For a wrapper subclass, the tensors that are stored in its place."""
+    meaning: str | None = None
+    """For a wrapper subclass, words for all that gives those their meaning."""
 
     @property
     def is_sharded(self) -> bool:

@@ -147,7 +147,7 @@ class _Walker:
         if entries.namer.layout.indices:
             owns = self._numbered_on(owns, used)
         held: dict[str, nodes.Node] = {}
-        extra = set()
+        extra, has_copies = set(), False
         for (key, value), clean, entry in zip(state.items(), cleaned, owns, strict=True):
             if not isinstance(value, torch.Tensor) or key.endswith(modules.EXTRA_STATE):
                 held[key] = self.node(entry, value, depth + 1, entries.namer.name)
@@ -157,6 +157,7 @@ class _Walker:
             role = _parameter_role(live) if isinstance(live, nn.Parameter) else Role.BUFFER
             if live is None:  # made by a hook, or one of FSDP1's: nothing shows that ranks may differ in it
                 role = Role.PARAMETER
+            has_copies = has_copies or live is not value
             first = len(entries.tensors), len(entries.values)
             tensor = entries.add_tensor(entry, value, role)
             if live is not value and live is not None:
@@ -165,8 +166,9 @@ class _Walker:
                 del entries.tensors[first[0] :], entries.values[first[1] :]
             else:
                 held[key] = tensor
-        self.modules.append(nodes.Module(name, module, state, held, frozenset(extra), members, is_fsdp1, partial))
-        return self.modules[-1]
+        node = nodes.Module(name, given, module, state, held, frozenset(extra), members, prefixes, is_fsdp1, has_copies)
+        self.modules.append(node)
+        return node
 
     def _numbered_on(self, owns: list[str], used: dict[str, int]) -> list[str]:
         numbers = [self.entries.namer.first_number(own) for own in owns]

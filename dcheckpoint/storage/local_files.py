@@ -124,6 +124,7 @@ class LocalWriter(Writer):
         self._path, self._size, self._publish = path, size, publish
         self._temporary = temporary_beside(path)
         self._written: dict[int, int] = {}
+        self._writing, self._idle = 0, threading.Condition()
         with posix.explained("write", path):
             posix.make_folders(os.path.dirname(path))
             self._file = _File(self._temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, direct=True)
@@ -135,9 +136,16 @@ class LocalWriter(Writer):
                 raise
 
     def write(self, buffer: memoryview, offset: int, count: int) -> None:
-        with posix.explained("write", self._path):
-            if not self._file.transfer(os.pwritev, buffer, offset, count):
-                raise StorageError(f"Cannot write {self._path}: the file system takes no more bytes")
+        with self._idle:
+            self._writing += 1
+        try:
+            with posix.explained("write", self._path):
+                if not self._file.transfer(os.pwritev, buffer, offset, count):
+                    raise StorageError(f"Cannot write {self._path}: the file system takes no more bytes")
+        finally:
+            with self._idle:
+                self._writing -= 1
+                self._idle.notify_all()
         self._written[offset] = count
 
     def finish(self) -> None:
@@ -153,7 +161,9 @@ class LocalWriter(Writer):
             self._publish(self._temporary, self._path)
 
     def abort(self) -> None:
-        with contextlib.suppress(OSError):
+        # A descriptor that is closed under a write may by then belong to another file.
+        with self._idle, contextlib.suppress(OSError):
+            self._idle.wait_for(lambda: not self._writing)
             self._file.close()
         with contextlib.suppress(OSError):
             os.unlink(self._temporary)

@@ -1,0 +1,5 @@
+"""Loading: match the live state to a checkpoint, share reads between ranks, place tensors on devices."""
+
+from dcheckpoint.loading.loader import LoadReport, load
+
+__all__ = ["LoadReport", "load"]

@@ -1,0 +1,134 @@
+"""Matching the whole live state to a checkpoint."""
+
+import functools
+from collections.abc import MutableMapping, MutableSequence, Sequence
+from typing import Any
+
+import torch
+
+from dcheckpoint import names
+from dcheckpoint.errors import MismatchError
+from dcheckpoint.loading import trees
+from dcheckpoint.loading.modules import match_module
+from dcheckpoint.loading.optimizers import match_optimizer
+from dcheckpoint.loading.placing import Placing
+from dcheckpoint.loading.schedulers import match_scheduler
+from dcheckpoint.loading.stored import Stored
+from dcheckpoint.loading.trees import Within
+from dcheckpoint.loading.wanted import Wanted
+from dcheckpoint.reading import Request, read
+from dcheckpoint.sharding.box import Box
+from dcheckpoint.state import nodes
+from dcheckpoint.state.markers import PerRank, Trainable
+from dcheckpoint.state.optimizers import hold_master, masters_of
+from dcheckpoint.state.tensors import Held, OnMesh
+from dcheckpoint.state.walk import Live, is_stateful
+
+
+def match_state(live: Live, stored: Stored, ignore: Sequence[str], cast: bool, placing: Placing) -> Wanted:
+    mesh = next((held.frame.mesh for held in live.entries.tensors if isinstance(held.frame, OnMesh)), None)
+    matcher = _Matcher(live, Wanted(stored, ignore, cast, mesh), placing)
+    matcher.match(live.root, Within.USER)
+    matcher.finish()
+    return matcher.wanted
+
+
+class _Matcher:
+    def __init__(self, live: Live, wanted: Wanted, placing: Placing) -> None:
+        self.live, self.wanted, self.placing = live, wanted, placing
+        self._later: list[tuple[nodes.Later, bool]] = []
+
+    def match(self, node: nodes.Node, within: Within) -> Any:
+        """What will be in the node's place."""
+        wanted = self.wanted
+        if isinstance(node, Held):
+            return trees.match_tensor(wanted, node, within)
+        if isinstance(node, nodes.Value):
+            return trees.match_value(wanted, node.name, node.value, within)
+        if isinstance(node, nodes.Container):
+            return trees.match_container(wanted, node, within, self.match)
+        if isinstance(node, nodes.Object):
+            if not wanted.ignored(node.name):
+                state = self.match(node.state, Within.OBJECT)
+                if node.name not in wanted.missing:
+                    wanted.finishers.append(functools.partial(node.obj.load_state_dict, state))
+            return node.obj
+        if isinstance(node, nodes.Module):
+            match_module(wanted, node, self.placing, self.match)
+            return node.given
+        if isinstance(node, nodes.Several):
+            for part in node.parts:
+                self.match(part, within)
+            return node.marker
+        if isinstance(node, nodes.Own):
+            self._match_own(node)
+            return node.marker
+        assert isinstance(node, nodes.Later)
+        self._later.append((node, wanted.stored.per_rank))  # its parameters have to be given memory first
+        return node.obj
+
+    def finish(self) -> None:
+        wanted, entries, loaded = self.wanted, self.live.entries, set()
+        while self._later:
+            pending, self._later = self._later, []
+            for later, wanted.stored.per_rank in sorted(pending, key=lambda p: isinstance(p[0].node, nodes.Scheduler)):
+                if isinstance(later.node, nodes.Optimizer):
+                    loaded |= match_optimizer(wanted, later.node, entries, self.match)
+                elif isinstance(later.node, nodes.Scheduler):
+                    match_scheduler(wanted, later.node, entries)
+                elif later.node is not None:
+                    self.match(later.node, Within.OBJECT)
+        wanted.stored.per_rank = False
+        held_masters = {id(p.tensor): p.master for node in self.live.optimizers for g in node.groups for p in g}
+        for key, (master, parameter) in masters_of(entries).items():
+            if key not in loaded and (target := wanted.target_of(parameter)) is not None:
+                held = held_masters.get(key) or hold_master(entries, "optimizer", master, parameter)
+                if held.specs == parameter.specs:
+                    wanted.finishers.append(functools.partial(held.local.copy_, parameter.local))
+                else:
+                    wanted.want(target.name, target.stored, held, target.placed_as, cast=True)
+
+    def _match_own(self, node: nodes.Own) -> None:
+        wanted, stored, name, marker = self.wanted, self.wanted.stored, node.name, node.marker
+        if wanted.ignored(name):
+            return
+        below = stored.below(name) if stored.resized else []
+        if below and (name + names.PER_RANK in stored.catalog.values or any(map(stored.differs, below))):
+            sizes = f"was saved by {stored.catalog.world_size} ranks, and {stored.size} are loading"
+            if marker.on_resize == "error":
+                raise MismatchError(
+                    f"{name} belongs to each rank, but {sizes}. Give its PerRank on_resize='keep', or a function "
+                    "that makes this rank's state from the saved ones"
+                )
+            wanted.taken.update(below)
+            if callable(marker.on_resize):
+                state = marker.on_resize([self._state_of(name, rank) for rank in range(stored.catalog.world_size)])
+                wanted.finishers.append(functools.partial(_give, marker, state))
+            else:
+                wanted.skipped.append(name)
+                wanted.notes.append(f"{name} keeps its live state: it {sizes}")
+            return
+        outer, stored.per_rank = stored.per_rank, True
+        new = self.match(node.inner, Within.USER)
+        stored.per_rank = outer
+        wanted.finishers.append(functools.partial(setattr, marker, "obj", new))
+
+    def _state_of(self, name: str, rank: int) -> Any:
+        """What a saving rank held at `name`, read at once."""
+        stored = self.wanted.stored.seen_by(rank)
+        wanted = Wanted(stored, (), False, None)
+        state = trees.create(wanted, name) if stored.any_mine(name) else None
+        read([Request(t.stored, Box.whole(t.stored.shape), t.held.local) for t in wanted.targets])
+        return state
+
+
+def _give(marker: PerRank, state: Any) -> None:
+    obj = marker.obj.module if isinstance(marker.obj, Trainable) else marker.obj
+    if is_stateful(obj):
+        obj.load_state_dict(state)
+    elif isinstance(obj, torch.Tensor) and isinstance(state, torch.Tensor) and obj.shape == state.shape:
+        obj.copy_(state)
+    elif isinstance(obj, MutableMapping | MutableSequence) and type(obj) is type(state):
+        trees.refill(obj, state)
+    else:
+        marker.obj = state

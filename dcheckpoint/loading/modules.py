@@ -1,0 +1,67 @@
+"""Matching a module to a checkpoint."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from dcheckpoint import names, torch_private
+from dcheckpoint.loading.placing import Placing
+from dcheckpoint.loading.published import declared_ties
+from dcheckpoint.loading.trees import Match, Within, create, match_subclass
+from dcheckpoint.loading.wanted import Wanted
+from dcheckpoint.state import modules, nodes
+from dcheckpoint.state.tensors import Held
+
+
+def match_module(wanted: Wanted, node: nodes.Module, placing: Placing, match: Match) -> None:
+    stored, absent = wanted.stored, []
+    placing.allocate(node)
+    replaced: dict[str, Any] = {}
+    filled: set[int] = set()
+    for key, entry in node.entries.items():
+        if key in node.extra or not isinstance(entry, Held):
+            replaced[key] = match(entry, Within.OBJECT)
+        elif wanted.ignored(entry.name):
+            continue
+        elif entry.inner is not None:
+            match_subclass(wanted, entry)
+        elif (found := stored.tensor(entry.name)) is not None:
+            wanted.want(entry.name, found, entry)
+            filled.add(id(entry.tensor))
+        else:
+            absent.append((key, entry))
+    ties = declared_ties(node) if absent else {}
+    for key, entry in absent:
+        if id(entry.tensor) in filled or wanted.target_of(entry) is not None:
+            continue  # it is tied to a tensor that is stored
+        twin = ties.get(entry.name)
+        if twin is not None and (found := stored.tensor(twin)) is not None:
+            if not placing.tie(node, key, twin):
+                wanted.want(twin, found, entry, placed_as=entry.name)
+        elif entry.name + names.SUBCLASS in stored.catalog.values:
+            create(wanted, entry.name)  # which says why it cannot be
+        else:
+            if placing.is_empty(entry):
+                wanted.required.append(entry.name)
+            wanted.lack(entry.name)
+    placing.finish(node, wanted)
+    if replaced or _needs_load_state_dict(node):
+        wanted.finishers.append(lambda: _load_state_dict(node, replaced))
+
+
+def _needs_load_state_dict(node: nodes.Module) -> bool:
+    """Whether filling the tensors of the state dict may not be all that loading means to this module."""
+    members = node.members.values()
+    return (
+        node.has_copies
+        or type(node.module).load_state_dict is not nn.Module.load_state_dict
+        or any(torch_private.has_load_hooks(member) for member in members)
+    )
+
+
+def _load_state_dict(node: nodes.Module, replaced: dict[str, Any]) -> None:
+    state = copy.copy(node.state)
+    state.update(replaced)
+    with modules.sharded_state(node.module, node.is_fsdp1):
+        node.module.load_state_dict(state)

@@ -1,0 +1,275 @@
+"""Matching an optimizer to a checkpoint. Its state is built from what is stored, and nothing calls `step`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dcheckpoint import dtypes, names, torch_private
+from dcheckpoint.errors import MismatchError
+from dcheckpoint.formats import native
+from dcheckpoint.formats.catalog import StoredTensor
+from dcheckpoint.loading.trees import Match, Within, create, match_subclass, other_boxes
+from dcheckpoint.loading.wanted import Wanted, as_dtensor
+from dcheckpoint.sharding.specs import Flat
+from dcheckpoint.state import nodes
+from dcheckpoint.state.entries import Entries
+from dcheckpoint.state.modules import sharded_state
+from dcheckpoint.state.optimizers import EXTRA, NOT_OPTIONS, flat_specs
+from dcheckpoint.state.roles import MOMENTS, Role
+from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OneShard, OnMesh
+
+
+def stored_names(wanted: Wanted, node: nodes.Optimizer, entries: Entries) -> dict[str, list[str]]:
+    """For each live parameter, the stored names below which its states lie. Only a tied one can have several."""
+    stored, catalog, top = wanted.stored, wanted.stored.catalog, node.name + "/"
+    positions = catalog.positions.get(node.name, [])
+    if node.name in catalog.by_position and list(map(len, positions)) == list(map(len, node.groups)):
+        pairs = zip(node.groups, positions, strict=True)
+        return {p.name: [top + name] for group, saved in pairs for p, name in zip(group, saved, strict=True)}
+    tied: dict[int, list[str]] = {}
+    if len(entries.by_identity) < sum(held.role not in MOMENTS | {Role.STATE} for held in entries.tensors):
+        for held in entries.tensors:
+            tied.setdefault(id(held.tensor), []).append(held.name)
+    found = {}
+    for parameter in (parameter for group in node.groups for parameter in group):
+        aliases = dict.fromkeys([parameter.held.name, *tied.get(id(parameter.held.tensor), ())])
+        listed = [top + name for name in aliases if top + name + names.OPTIONS in catalog.values]
+        if not listed:
+            twins = [n for name in aliases if name in catalog.tensors for n in stored.names_of(catalog.tensors[name])]
+            listed = [top + name for name in twins if top + name + names.OPTIONS in catalog.values][:1]
+        found[parameter.name] = listed
+    return found
+
+
+def match_optimizer(wanted: Wanted, node: nodes.Optimizer, entries: Entries, match: Match) -> set[int]:
+    """Gives the `id` of each master weight that it sees to."""
+    if wanted.ignored(node.name):
+        return set()
+    where = stored_names(wanted, node, entries)
+    states: dict[Any, tuple[Any, dict[Any, Any]]] = {}
+    options, masters = [], set()
+    for index, group in enumerate(node.groups):
+        present = [p for p in group if where[p.name] and not wanted.ignored(p.name)]
+        for parameter in group:
+            if not where[parameter.name]:
+                wanted.lack(parameter.name)
+        options.append(_group_options(wanted, node.name, index, [where[p.name][0] for p in present]))
+        for parameter in present:
+            builder = _States(wanted, entries, node, parameter, index, options[-1])
+            if builder.match_master(where[parameter.name][0]):
+                masters.add(id(parameter.tensor))
+            if parameter.key is not None:
+                states[parameter.key] = (parameter.tensor, builder.match(where[parameter.name], match))
+    extra = {}
+    if node.extra is not None:
+        extra = match(node.extra, Within.OBJECT)
+    elif wanted.stored.has(f"{node.name}/{EXTRA}") and not wanted.ignored(f"{node.name}/{EXTRA}"):
+        extra = create(wanted, f"{node.name}/{EXTRA}")
+    wanted.finishers.append(lambda: _install(node, states, options, extra))
+    return masters
+
+
+def same(one: Any, other: Any) -> bool:
+    """Equality that also serves tensors, arrays and NaN."""
+    if isinstance(one, torch.Tensor | np.ndarray) or isinstance(other, torch.Tensor | np.ndarray):
+        return np.array_equal(one, other, equal_nan=True)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(same, one, other))
+    return bool(one == other or (one != one and other != other))
+
+
+def _group_options(wanted: Wanted, optimizer: str, index: int, parameters: Sequence[str]) -> dict[str, Any]:
+    notes = [name + names.OPTIONS for name in parameters]
+    # Parameters of one saved group share one stored value, which is read once.
+    distinct = {id(wanted.stored.catalog.values[note]): note for note in notes if not wanted.ignored(note)}
+    options: dict[str, tuple[str, Any]] = {}
+    for note in distinct.values():
+        value, name = wanted.stored.value(note), note.removesuffix(names.OPTIONS)
+        assert value is not None
+        for option, setting in value.read().items():
+            first, known = options.setdefault(option, (name, setting))
+            if option not in NOT_OPTIONS and not same(known, setting):
+                raise MismatchError(
+                    f"group {index} of {optimizer} has parameters that were saved with conflicting options: {option} was "
+                    f"{known!r} for {first} and {setting!r} for {name}. Put them in separate groups"
+                )
+    return {option: setting for option, (_, setting) in options.items() if option not in NOT_OPTIONS}
+
+
+class _States:
+    """Builds one parameter's states."""
+
+    def __init__(
+        self,
+        wanted: Wanted,
+        entries: Entries,
+        node: nodes.Optimizer,
+        parameter: nodes.Parameter,
+        group: int,
+        options: dict[str, Any],
+    ) -> None:
+        self._wanted, self._entries, self._node, self._parameter = wanted, entries, node, parameter
+        self._like = parameter.master or parameter.held
+        self._options, self._group = options, group
+
+    def match_master(self, stored_as: str) -> bool:
+        """Whether the live master weight, if there is one, is loaded."""
+        wanted, parameter, name = self._wanted, self._parameter, f"{stored_as}/{names.MASTER}"
+        listed = wanted.stored.catalog.tensors.get(name)
+        if listed is None or listed.role is not Role.MASTER or wanted.ignored(name):
+            return False
+        found = wanted.stored.tensor(name)
+        assert found is not None
+        if parameter.master is not None:
+            wanted.want(name, found, parameter.master, parameter.held.name)
+            return True
+        target = wanted.target_of(parameter.held)
+        if parameter.tensor is parameter.held.tensor and target and dtypes.holds(target.held.local.dtype, found.dtype):
+            # The parameter is its own master now, and can take the precise values.
+            target.name, target.stored = name, found
+            wanted.taken.add(name)
+        return False
+
+    def match(self, stored_as: list[str], match: Match) -> dict[Any, Any]:
+        wanted, stored = self._wanted, self._wanted.stored
+        live = {names.escape(key): (key, node) for key, node in self._parameter.states.items()}
+        states = {}
+        for level in stored.children(stored_as[0]):
+            name = f"{stored_as[0]}/{level}"
+            key, node = live.get(level) or (names.unescape(level), None)
+            listed = stored.catalog.tensors.get(name)
+            if wanted.ignored(name) or (listed is not None and listed.role is Role.MASTER):
+                continue
+            if isinstance(node, Held) and node.inner is not None:
+                match_subclass(wanted, node, name)
+                states[key] = node.tensor
+            elif listed is not None:
+                states[key] = self._tensor(name, key, node if isinstance(node, Held) else None)
+                for other in (f"{twin}/{level}" for twin in stored_as[1:]):
+                    if (twin := stored.tensor(other)) is not None:
+                        wanted.taken.add(other)
+                        wanted.twins.append((wanted.targets[-1], other, twin))
+            else:
+                self._check_plain(stored.below(name), None)
+                states[key] = create(wanted, name, self._like.local.device)
+        for level, (key, _) in live.items() if wanted.ignores else ():
+            if wanted.ignored(f"{stored_as[0]}/{level}"):
+                states[key] = self._node.state["state"][self._parameter.key][key]
+        return states
+
+    def _tensor(self, name: str, key: Any, live: Held | None) -> Any:
+        wanted, like = self._wanted, self._like
+        found = wanted.stored.tensor(name)
+        assert found is not None
+        foreign = wanted.stored.catalog.format != native.FORMAT and key != "step" and found.shape == like.shape
+        if found.role in MOMENTS or foreign:
+            return self._moment(name, key, found, live)
+        if live is not None and (found.shape, found.dtype) == (live.shape, live.local.dtype) and not live.specs:
+            if live.frame is None and key != "step":
+                self._check_plain([name], live)
+            wanted.want_new(name, found, live)
+            return live.tensor
+        device = like.local.device
+        if key == "step":
+            options = self._node.optimizer.param_groups[self._group] | self._options
+            on_device = options.get("capturable") or options.get("fused")
+            return wanted.create(name, found, device if on_device else "cpu", like=_PLAIN)
+        was_whole = name + names.BOXES not in wanted.stored.catalog.values and not wanted.stored.differs(name)
+        if not like.specs and was_whole and (found.placements is not None or found.shape):
+            return wanted.create(name, found, device, like=like)
+        self._check_plain([name], None)
+        return wanted.create(name, found, device, like=_PLAIN)
+
+    def _check_plain(self, entries: list[str], live: Held | None) -> None:
+        """Refuse states that belong to another part of the parameter than this rank now holds."""
+        wanted = self._wanted
+        for name in entries:
+            listed = wanted.stored.catalog.tensors.get(name)
+            # One that was equal on all ranks fits any part if it is a scalar, or has the live state's shape.
+            doubtful = listed is not None and (wanted.stored.differs(name) or (listed.shape and live is None))
+            if doubtful and not wanted.same_anchor(name, self._like):
+                raise other_boxes(name, self._parameter.held.name)
+
+    def _moment(self, name: str, key: Any, found: StoredTensor, live: Held | None) -> Any:
+        like, parameter = self._like, self._parameter
+        if live is None or live.role not in MOMENTS or live.local.dtype != found.dtype or live.local.is_meta:
+            specs = flat_specs(self._entries, self._node.name, parameter.held, key)
+            if specs and isinstance(flat := specs[-1], Flat):
+                local = torch.empty(flat.stop - flat.start, dtype=found.dtype, device=like.local.device)
+                live = Held(name, local, local, Role.MOMENT, specs)
+            else:
+                model = like.inner[0].local if like.inner and like.meaning is None else like.local
+                if type(model) in PLAIN_TYPES:  # which keeps a memory format such as channels_last
+                    local = torch.empty_like(model, dtype=found.dtype)
+                else:
+                    local = torch.empty(model.shape, dtype=found.dtype, device=model.device)
+                live = Held(name, _wrapped(local, like, found.role), local, Role.MOMENT, like.specs, like.frame)
+        self._wanted.want_new(name, found, live, parameter.held.name)
+        return live.tensor
+
+
+_PLAIN = Held("", None, torch.empty(0, device="meta"), Role.LOOSE)
+"""As the model of a new tensor, this asks for one that is not a DTensor."""
+
+
+def _wrapped(local: torch.Tensor, like: Held, role: Role) -> Any:
+    if like.frame is None or type(like.tensor) in PLAIN_TYPES or role is Role.LOCAL_MOMENT:
+        return local
+    if isinstance(like.frame, OneShard):
+        return torch_private.sharded_like(like.tensor, local)
+    assert isinstance(like.frame, OnMesh)
+    if local.dtype == like.local.dtype:
+        return torch_private.dtensor_like(like.tensor, local)
+    return as_dtensor(local, like.frame)
+
+
+def _install(
+    node: nodes.Optimizer, states: dict[Any, tuple[Any, dict[Any, Any]]], options: list[dict[str, Any]], extra: Any
+) -> None:
+    holder = node.holder
+    for optimizer in {id(each): each for each in (node.optimizer, holder)}.values():
+        for group, saved in zip(optimizer.param_groups, options, strict=True):
+            for option, setting in saved.items():
+                group[option] = _option(group.get(option), setting)
+    stock = type(holder).load_state_dict is torch.optim.Optimizer.load_state_dict
+    if stock and not extra and node.fsdp1 is None and not torch_private.has_optimizer_load_hooks(holder):
+        # `load_state_dict` would cast each state to its parameter's dtype, through DTensor's dispatch.
+        for tensor, own in states.values():
+            holder.state.pop(tensor, None)
+            if own:
+                holder.state[tensor] = own
+        holder.__setstate__({})
+        return
+    loaded = node.state["state"] | {key: own for key, (_, own) in states.items()} | extra.pop("state", {})
+    groups = [
+        listed | {option: group[option] for option in saved}
+        for listed, group, saved in zip(node.state["param_groups"], holder.param_groups, options, strict=True)
+    ]
+    state = {**extra, "state": {key: own for key, own in loaded.items() if own != {}}, "param_groups": groups}
+    if node.fsdp1 is not None:
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        with sharded_state(node.fsdp1):
+            state = FullyShardedDataParallel.optim_state_dict_to_load(node.fsdp1, holder, state)
+    holder.load_state_dict(state)
+    for tensor, own in states.values() if node.fsdp1 is None else ():
+        for key, saved in own.items():
+            now = holder.state.get(tensor, {}).get(key)
+            if (
+                torch.is_tensor(now)
+                and torch.is_tensor(saved)
+                and now.dtype != saved.dtype
+                and now.shape == saved.shape
+            ):
+                holder.state[tensor][key] = saved
+
+
+def _option(live: Any, saved: Any) -> Any:
+    """A live tensor stays the same object, which a compiled step or a CUDA graph may hold."""
+    if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor | float | int):
+        return live.fill_(saved) if not torch.is_tensor(saved) else live.copy_(saved)
+    if isinstance(live, tuple) and isinstance(saved, tuple | list) and len(live) == len(saved):
+        return tuple(map(_option, live, saved))
+    return saved

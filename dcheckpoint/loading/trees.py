@@ -1,0 +1,242 @@
+"""Matching tensors, plain values and containers to a checkpoint, in the structure that was saved."""
+
+import collections
+import contextlib
+import copy
+import enum
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
+from typing import Any
+
+from dcheckpoint import names
+from dcheckpoint.errors import MismatchError
+from dcheckpoint.loading.wanted import Wanted
+from dcheckpoint.state import nodes
+from dcheckpoint.state.tensors import Held
+
+
+class Within(enum.Enum):
+    """Whose data a node is, which decides how freely the saved structure replaces the live one."""
+
+    USER = enum.auto()
+    """The state that was passed: tensors keep their shape, and containers are changed in place."""
+    OBJECT = enum.auto()
+    """The top of an object's state dict: tensors may change size, and each key has to be stored."""
+    DEEPER = enum.auto()
+    """Further down in that: plain values that were not saved go."""
+
+    def inner(self) -> "Within":
+        return self if self is Within.USER else Within.DEEPER
+
+
+Match = Callable[[nodes.Node, Within], Any]
+"""Matches a node, and gives what will be in its place."""
+
+
+def match_tensor(wanted: Wanted, held: Held, within: Within) -> Any:
+    name, stored = held.name, wanted.stored
+    if wanted.ignored(name):
+        return held.tensor
+    if held.inner is not None:
+        match_subclass(wanted, held)
+        return held.tensor
+    found = stored.tensor(name)
+    if found is None:
+        if stored.has(name) and (within is not Within.USER or name in stored.catalog.values):
+            return create(wanted, name)
+        wanted.lack(name)
+    elif (
+        within is not Within.USER
+        and not held.is_sharded
+        and (found.shape, found.dtype) != (held.shape, held.local.dtype)
+    ):
+        local = held.local
+        if found.shape == held.shape and local.numel() and not local.is_meta:
+            wanted.want(name, found, held)
+        else:
+            return wanted.create(name, found, "cpu" if local.is_meta else local.device)
+    else:
+        wanted.want(name, found, held)
+    return held.tensor
+
+
+def match_subclass(wanted: Wanted, outer: Held, stored_as: str = "") -> None:
+    """Load the tensors inside a wrapper subclass, if it is the kind that was saved."""
+    stored, name = wanted.stored, stored_as or outer.name
+    note = stored.catalog.values.get(name + names.SUBCLASS)
+    if (note and note.read()) != outer.meaning and stored.has(name):
+        saved = note.read() if note else "a plain tensor"
+        raise MismatchError(f"{name} was saved as {saved}, and is {outer.meaning or 'a plain tensor'} here")
+    for inner in outer.inner or ():
+        entry = name + inner.name.removeprefix(outer.name)
+        if inner.inner is not None:
+            match_subclass(wanted, inner, entry)
+        elif (found := stored.tensor(entry)) is None:
+            wanted.lack(entry)
+        elif stored.differs(entry) and inner.anchor is not None and not wanted.same_anchor(entry, inner.anchor):
+            raise other_boxes(entry, outer.name)
+        else:
+            wanted.want(entry, found, inner)
+
+
+def other_boxes(name: str, parameter: str) -> MismatchError:
+    return MismatchError(
+        f"{name} is not shaped like {parameter}, so it cannot be resharded, and this rank holds another part of that "
+        "than the rank that saved it. Load under the saved layout, or leave it out with ignore=..."
+    )
+
+
+def create(wanted: Wanted, name: str, device: Any = "cpu") -> Any:
+    """What was saved at `name`, anew. Its tensors are filled when the load reads."""
+    stored, catalog = wanted.stored, wanted.stored.catalog
+    keys = stored.children(name)
+    if name + names.SUBCLASS in catalog.values:
+        raise MismatchError(
+            f"{name} is a tensor subclass, which a load cannot make: {catalog.values[name + names.SUBCLASS].read()}. "
+            "The live state has to hold one already"
+        )
+    is_entry = name in catalog.tensors or name in catalog.values
+    filled = name in catalog.versions and any(stored.below(f"{name}/{key}") for key in keys)
+    if filled or (name in catalog.tensors and name in catalog.values):
+        # The saving ranks had different kinds of thing here.
+        if stored.resized and not stored.lowest:
+            raise stored.ambiguous(name)
+        is_entry = stored.is_mine(name)
+    if is_entry:
+        wanted.taken.add(name)
+        if name not in catalog.values and (tensor := stored.tensor(name)) is not None:
+            return wanted.create(name, tensor, device)
+        value = stored.value(name)
+        assert value is not None
+        return value.read()
+    mine = [key for key in keys if stored.any_mine(f"{name}/{key}") and not wanted.ignored(f"{name}/{key}")]
+    return _assemble(_kind(wanted, name), {key: create(wanted, f"{name}/{key}", device) for key in mine}, name)
+
+
+def _kind(wanted: Wanted, name: str) -> Any:
+    note = wanted.stored.catalog.values.get(name + names.KIND)
+    if note is not None and wanted.stored.differs(name + names.KIND) and not wanted.stored.resized:
+        with contextlib.suppress(MismatchError):
+            note = wanted.stored.value(name + names.KIND)
+    return note and note.read()
+
+
+def _key(kind: Any, level: str) -> Any:
+    key = names.unescape(level)
+    if kind == "int dict" and key.removeprefix("-").isdecimal():
+        return int(key)
+    others = kind[1] if isinstance(kind, list) and kind[0] == "dict" else ()
+    return next((other for other in others if str(other) == key), key)
+
+
+def _assemble(kind: Any, items: dict[str, Any], name: str) -> Any:
+    word = kind[0] if isinstance(kind, list) else kind
+    if word not in ("list", "tuple", "deque"):
+        return {_key(kind, level): item for level, item in items.items()}
+    try:
+        listed = [items[str(index)] for index in range(len(items))]
+    except KeyError as gap:
+        raise MismatchError(f"{name} is a {word}, and this rank would lack its item {gap.args[0]}") from None
+    return collections.deque(listed, kind[1]) if word == "deque" else listed if word == "list" else tuple(listed)
+
+
+def match_value(wanted: Wanted, name: str, live: Any, within: Within) -> Any:
+    if wanted.ignored(name):
+        return live
+    if not wanted.stored.has(name):
+        wanted.lack(name)
+        return live
+    return merged(wanted, name, live, create(wanted, name), within)
+
+
+def merged(wanted: Wanted, name: str, live: Any, saved: Any, within: Within) -> Any:
+    """The saved value, with the keys of a live dict that it lacks kept and counted as missing."""
+    if isinstance(live, Mapping) and isinstance(saved, MutableMapping):
+        for key, item in live.items():
+            if key in saved and not (wanted.ignores or isinstance(item, Mapping | list)):
+                continue
+            below = f"{name}/{names.escape(key)}"
+            if wanted.ignored(below) or (key not in saved and within is not Within.DEEPER):
+                wanted.lack(below)
+                saved[key] = item
+            elif key in saved:
+                saved[key] = merged(wanted, below, item, saved[key], within.inner())
+    return _in_place(wanted, live, saved) if within is Within.USER and type(live) is type(saved) else saved
+
+
+def _in_place(wanted: Wanted, live: Any, new: Any) -> Any:
+    """Have a container of the user's take on the content of `new`, since others may refer to it."""
+    if not isinstance(live, MutableMapping | MutableSequence):
+        return new
+    wanted.finishers.append(lambda: refill(live, new))
+    return live
+
+
+def refill(live: MutableMapping[Any, Any] | MutableSequence[Any], new: Any) -> None:
+    if live is new:
+        return
+    live.clear()
+    if isinstance(live, MutableSequence):
+        live.extend(new)
+    else:
+        for key, item in new.items():
+            live[key] = item
+
+
+def match_container(wanted: Wanted, node: nodes.Container, within: Within, match: Match) -> Any:
+    name, stored, live = node.name, wanted.stored, node.container
+    is_mapping = isinstance(live, Mapping)
+    prefix = f"{name}/" if name else ""
+    levels = {key: names.escape(key) for key in node.children}
+    renamed = any(child.name != prefix + levels[key] for key, child in node.children.items())
+    if name and not renamed and not wanted.ignored(name) and name in stored.catalog.values and stored.is_mine(name):
+        return merged(wanted, name, live, create(wanted, name), within)  # it held no tensors when it was saved
+    reshapes = bool(name) and not renamed and stored.has(name) and not wanted.ignored(name)
+    items: dict[Any, Any] = {}
+    for key, child in node.children.items():
+        may_go = not is_mapping or (within is Within.DEEPER and isinstance(child, nodes.Value))
+        if reshapes and may_go and not wanted.ignored(child.name):
+            saved = stored.has(child.name) if stored.resized else stored.any_mine(child.name)
+            if not saved and isinstance(child, Held | nodes.Value | nodes.Container):
+                continue
+        items[key] = match(child, within.inner())
+    if reshapes:
+        known, kind = set(levels.values()), _kind(wanted, name)
+        for level in stored.children(name):
+            below = prefix + level
+            if level not in known and stored.any_mine(below) and not wanted.ignored(below):
+                holds_tensors = any(entry in stored.catalog.tensors for entry in stored.below(below))
+                # A tensor that a user's own dict does not name is unexpected, as one of a module's would be.
+                if not (is_mapping and within is Within.USER and holds_tensors):
+                    items[_key(kind, level) if is_mapping else _position(level, name)] = create(wanted, below)
+    return _rebuilt(wanted, node, items, within)
+
+
+def _position(level: str, name: str) -> int:
+    if not level.isdecimal():
+        raise MismatchError(f"{name} is a list here, but was saved with the key {names.unescape(level)!r}")
+    return int(level)
+
+
+def _rebuilt(wanted: Wanted, node: nodes.Container, items: dict[Any, Any], within: Within) -> Any:
+    live = node.container
+    if isinstance(live, Mapping):
+        if within is not Within.USER:
+            return items if type(live) is dict else _refilled_copy(live, items)
+        if not isinstance(live, MutableMapping) and any(item is not live.get(key) for key, item in items.items()):
+            raise MismatchError(f"{node.name or 'the state'} is read-only, so its plain values cannot be loaded")
+        return _in_place(wanted, live, items) if isinstance(live, MutableMapping) else live
+    listed = _assemble("list", {str(index): item for index, item in items.items()}, node.name)
+    if isinstance(live, tuple):
+        return type(live)(*listed) if hasattr(live, "_fields") and len(listed) == len(live) else tuple(listed)
+    if within is Within.USER:
+        return _in_place(wanted, live, listed)
+    return collections.deque(listed, live.maxlen) if isinstance(live, collections.deque) else listed
+
+
+def _refilled_copy(live: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """Keeps what an OrderedDict or defaultdict has beside its items, such as a state dict's `_metadata`."""
+    if not isinstance(live, dict):
+        return items
+    new = copy.copy(live)
+    refill(new, items)
+    return new

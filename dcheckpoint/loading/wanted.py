@@ -1,0 +1,137 @@
+"""What one rank's load will do. Building this up changes nothing of the live state."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+import torch
+
+from dcheckpoint import dtypes, names
+from dcheckpoint.errors import MismatchError
+from dcheckpoint.formats.catalog import StoredTensor
+from dcheckpoint.loading.stored import Stored
+from dcheckpoint.sharding.box import strides_of
+from dcheckpoint.sharding.placements import mesh_cut
+from dcheckpoint.state.roles import Role
+from dcheckpoint.state.tensors import Cuts, Held, OnMesh, check_usable, refusal
+
+
+class Target(msgspec.Struct):
+    """`held.local` gets its part of the entry `name`."""
+
+    name: str
+    stored: StoredTensor
+    held: Held
+    placed_as: str
+    """The name under which other ranks hold the other parts of its splits."""
+
+
+class Wanted:
+    def __init__(self, stored: Stored, ignore: Sequence[str], cast: bool, mesh: Any) -> None:
+        self.stored, self._cast, self._mesh = stored, cast, mesh
+        self.ignores, self.ignored = bool(ignore), names.matcher(ignore)
+        self.cuts = Cuts()
+        self.targets: list[Target] = []
+        self.twins: list[tuple[Target, str, StoredTensor]] = []
+        """Further entries for the tensor of a target, which have to be equal to its own."""
+        self.taken: set[str] = set()
+        self.missing: list[str] = []
+        self.required: list[str] = []
+        """Those of `missing` that would be left with no values at all."""
+        self.skipped: list[str] = []
+        self.notes: list[str] = []
+        self.finishers: list[Callable[[], object]] = []
+        """What changes the live state, in order, once the tensors are read."""
+        self._by_memory: dict[tuple[Any, ...], Target] = {}
+
+    def lack(self, name: str) -> None:
+        if not self.ignored(name):
+            self.missing.append(name)
+
+    def target_of(self, held: Held) -> Target | None:
+        return self._by_memory.get(_memory_of(held))
+
+    def want(self, name: str, stored: StoredTensor, held: Held, placed_as: str = "", cast: bool = False) -> None:
+        """Load an entry into a live tensor."""
+        check_usable(held)
+        local = held.local
+        if local.is_meta:
+            raise refusal(name, "it is on the meta device, and only a module's tensors are given memory")
+        if local.numel() and local.data_ptr() <= 1 << 32 and not local.untyped_storage().nbytes():
+            raise refusal(name, "its storage has been freed")
+        if local.dtype != stored.dtype:
+            self._check_cast(name, stored, local.dtype, cast)
+        self.taken.add(name)
+        target = Target(name, stored, held, placed_as or name)
+        first = self._by_memory.setdefault(_memory_of(held), target)
+        if first is target:
+            self.targets.append(target)
+        elif first.stored is not stored:
+            self.twins.append((first, name, stored))
+
+    def want_new(self, name: str, stored: StoredTensor, held: Held, placed_as: str = "") -> None:
+        """Load an entry into a tensor that was just made for it."""
+        self.taken.add(name)
+        self.targets.append(Target(name, stored, held, placed_as or name))
+
+    def _check_cast(self, name: str, stored: StoredTensor, dtype: torch.dtype, cast: bool) -> None:
+        both = f"{name} is {dtypes.label(stored.dtype)} in the checkpoint and {dtypes.label(dtype)} here"
+        if stored.never_cast:
+            raise MismatchError(f"{both}: {stored.never_cast}")
+        if torch.float4_e2m1fn_x2 in (dtype, stored.dtype):
+            raise MismatchError(f"{both}, and packed 4-bit floats cannot be cast")
+        if not (self._cast or cast or dtypes.holds(dtype, stored.dtype)):
+            raise MismatchError(f"{both}, which would lose precision. Pass cast=True to allow that")
+
+    def create(
+        self, name: str, stored: StoredTensor, device: torch.device | str = "cpu", like: Held | None = None
+    ) -> Any:
+        """A new tensor for an entry. One that was a DTensor is one again, on the mesh of `like` or of the state."""
+        frame = like.frame if like is not None and isinstance(like.frame, OnMesh) else None
+        mesh = self._mesh if like is None else frame and frame.mesh
+        if mesh is None or (like is None and len(stored.placements or ()) != mesh.ndim):
+            local = torch.empty(stored.shape, dtype=stored.dtype, device=device)
+            self.want_new(name, stored, Held(name, local, local, Role.LOOSE))
+            return local
+        held = self._on_mesh(name, stored, mesh, like)
+        self.want_new(name, stored, held)
+        return held.tensor
+
+    def _on_mesh(self, name: str, stored: StoredTensor, mesh: Any, like: Held | None) -> Held:
+        from torch.distributed.tensor import Replicate, Shard
+
+        dims = stored.placements if len(stored.placements or ()) == mesh.ndim else None
+        placements = tuple(Replicate() if dim is None else Shard(dim) for dim in dims or [None] * mesh.ndim)
+        shardings = [None if dim is None else (dim, 1) for dim in dims or [None] * mesh.ndim]
+        shape = mesh_cut(stored.shape, shardings, tuple(mesh.shape), mesh.get_coordinate(), 1).local
+        local = torch.empty(shape, dtype=stored.dtype, device=like.local.device if like else mesh.device_type)
+        frame = OnMesh(stored.shape, mesh, placements)
+        return Held(name, as_dtensor(local, frame), local, Role.LOOSE, (), frame)
+
+    def same_anchor(self, name: str, anchor: Held) -> bool:
+        """Whether the plain entry `name` was computed from the very part of `anchor` that this rank holds."""
+        stored, note = self.stored, name + names.BOXES
+        saved, versions = stored.catalog.values.get(note), stored.catalog.versions.get(note)
+        cut = self.cuts.of(anchor)
+        if saved is None:
+            return cut.is_whole
+        if (
+            versions is not None
+            and versions.of is not None
+            and not stored.resized
+            and versions.owners[stored.rank] >= 0
+        ):
+            saved = versions.of(versions.owners[stored.rank])  # type: ignore[assignment]
+        return saved is not None and saved.read() == cut.fingerprint()
+
+
+def as_dtensor(local: torch.Tensor, frame: OnMesh) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    shape = torch.Size(frame.shape)
+    return DTensor.from_local(local, frame.mesh, frame.placements, shape=shape, stride=strides_of(shape))
+
+
+def _memory_of(held: Held) -> tuple[Any, ...]:
+    local = held.local
+    return (local.data_ptr() or id(held.tensor), local.shape, local.stride(), local.dtype, held.specs)
