@@ -42,7 +42,8 @@ def test_accelerate_runs_a_model_with_offloaded_layers(tmp_path):
     model = empty(tmp_path / "model")
     device_map = infer_auto_device_map(model, {"cpu": 50_000}, no_split_module_classes=["LlamaDecoderLayer"])
     assert set(device_map.values()) == {"cpu", "disk"}
-    dc.load(model, tmp_path / "model", device_map=device_map)
+    in_memory = {name: "cpu" if device == "disk" else device for name, device in device_map.items()}
+    dc.load(model, tmp_path / "model", device_map=in_memory)
     model = dispatch_model(model, device_map, offload_dir=tmp_path / "offload")
     assert model.lm_head.weight.is_meta
     assert torch.equal(logits(model), logits(original))
