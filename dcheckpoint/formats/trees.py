@@ -71,9 +71,10 @@ class Entries:
 
     def add_optimizer(self, name: str, optimizer: Optimizer) -> None:
         self.add(name + names.KIND, "optimizer")
+        options = {id(p.options): StoredValue(partial(plain, p.options)) for p in optimizer.parameters}
         for parameter in optimizer.parameters:
             owner = f"{name}/{parameter.name}"
-            self._values[owner + names.OPTIONS] = StoredValue(partial(plain, parameter.options))
+            self._values[owner + names.OPTIONS] = options[id(parameter.options)]
             for key, state in parameter.states.items():
                 if isinstance(state, StoredTensor) and state.role is Role.LOOSE:
                     state.role = Role.MOMENT if parameter.is_moment(key, state) else Role.STATE

@@ -17,6 +17,7 @@ from dcheckpoint.loading.matching import match_state
 from dcheckpoint.loading.placing import DeviceMap, Placing
 from dcheckpoint.loading.published import fitted
 from dcheckpoint.loading.sharing import fetching
+from dcheckpoint.loading.state_dicts import as_state_dicts
 from dcheckpoint.loading.stored import Stored
 from dcheckpoint.loading.wanted import Target, Wanted
 from dcheckpoint.progress import Progress
@@ -91,6 +92,7 @@ def load(
             store = open_store(source, storage_options, timeout)
             catalog = checkpoints.open(store).catalog
             label = f"the checkpoint {catalog.identity}" if catalog.identity else store.url
+        catalog = as_state_dicts(catalog, live.root)
         weights = {
             held.name for held in live.entries.tensors if held.role not in MOMENTS and held.role is not Role.STATE
         }

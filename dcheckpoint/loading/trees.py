@@ -151,6 +151,8 @@ def match_value(wanted: Wanted, name: str, live: Any, within: Within) -> Any:
 def merged(wanted: Wanted, name: str, live: Any, saved: Any, within: Within) -> Any:
     """The saved value, with the keys of a live dict that it lacks kept and counted as missing."""
     if isinstance(live, Mapping) and isinstance(saved, MutableMapping):
+        if wanted.stored.catalog.format == "dcp" and set(map(type, live)) == {int}:  # it made text of the keys
+            saved = _refilled_copy(live, {_key("int dict", names.escape(key)): item for key, item in saved.items()})
         for key, item in live.items():
             if key in saved and not (wanted.ignores or isinstance(item, Mapping | list)):
                 continue

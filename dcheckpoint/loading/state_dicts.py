@@ -1,0 +1,72 @@
+"""Stored optimizers for a live state that has only an optimizer's state dict, as DCP's wrappers do."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dcheckpoint import names
+from dcheckpoint.formats.catalog import Catalog, StoredValue
+from dcheckpoint.formats.optimizers import is_state_dict
+from dcheckpoint.state import nodes
+
+
+def as_state_dicts(catalog: Catalog, root: nodes.Node) -> Catalog:
+    """The catalog, with each optimizer that `root` holds as a state dict named as in that dict."""
+    for name, live in _state_dicts(root):
+        kind = catalog.values.get(name + names.KIND)
+        if kind and kind.read() == "optimizer" and (name in catalog.positions or "param_groups" not in live):
+            catalog = _as_state_dict(catalog, name, live)
+    return catalog
+
+
+def _state_dicts(node: nodes.Node) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    if isinstance(node, nodes.Object):
+        yield from _state_dicts(node.state)
+    elif isinstance(node, nodes.Value) and is_state_dict(node.value):
+        yield node.name, node.value
+    elif isinstance(node, nodes.Container):
+        if is_state_dict(node.container):
+            yield node.name, node.container
+        else:
+            for child in node.children.values():
+                yield from _state_dicts(child)
+
+
+def _as_state_dict(catalog: Catalog, name: str, live: Mapping[str, Any]) -> Catalog:
+    top, flat = name + "/", "param_groups" not in live
+    options = {
+        note[len(top) : -len(names.OPTIONS)]: value
+        for note, value in catalog.values.items()
+        if note.startswith(top) and note.endswith(names.OPTIONS)
+    }
+    groups = catalog.positions.get(name, [])
+    numbered = not flat and any(type(key) is int for group in live["param_groups"] for key in group["params"])
+    keys: dict[str, Any] = {parameter: names.unescape(parameter.rpartition("/")[2]) for parameter in options}
+    if numbered and catalog.format == "deepspeed":  # ZeRO reorders a group, so its positions are not torch's numbers
+        return catalog
+    if numbered:
+        keys.update((parameter, n) for n, parameter in enumerate(p for group in groups for p in group))
+
+    def moved(entry: str) -> str:
+        parameter, _, state = entry.removeprefix(top).rpartition("/")
+        if not entry.startswith(top) or parameter not in keys:
+            return entry
+        return top + ("." if flat else "/").join(("state", names.escape(keys[parameter]), state))
+
+    def param_groups() -> list[dict[str, Any]]:
+        return [(options[group[0]].read() if group else {}) | {"params": [keys[p] for p in group]} for group in groups]
+
+    tensors = {moved(entry): tensor for entry, tensor in catalog.tensors.items()}
+    values = {moved(n): value for n, value in catalog.values.items() if not (n.startswith(top) and names.is_note(n))}
+    if flat:
+        for parameter, stored in options.items():
+            for option, setting in stored.read().items():
+                values[top + names.escape(f"param_groups.{keys[parameter]}.{option}")] = _constant(setting)
+    else:
+        values[top + "param_groups"] = StoredValue(param_groups)
+        values[top + "state" + names.KIND] = _constant("int dict" if numbered else None)
+    return dataclasses.replace(catalog, tensors=tensors, values=values)
+
+
+def _constant(value: Any) -> StoredValue:
+    return StoredValue(lambda: value)
