@@ -98,6 +98,8 @@ def load(
         }
         stored = Stored(fitted(catalog, live.modules, weights), ranks.rank, ranks.size, replicas == "lowest")
         wanted = match_state(live, stored, patterns, cast, placing)
+        # This rank answers for these under their fitted names. A stage with no experts, say, has the stored ones.
+        wanted.taken |= catalog.tensors.keys() - stored.catalog.tensors.keys()
         found = fit(operation, wanted, live, label, strict)
         size = _read(operation, wanted, found.placed, f"load from {catalog.store.url}", progress)
         for finish in wanted.finishers:

@@ -135,3 +135,17 @@ def test_ranks_load_redundant_experts_fused_or_one_by_one(tmp_path):
     for numbers, (joined, single) in zip(([0, 1, 2], [2, 3, 0]), run_ranks(2, job), strict=True):
         assert torch.equal(joined["mlp.experts.gate_up_proj"], gate_up(tensors, numbers))
         assert torch.equal(gate_up(single, range(3)), gate_up(tensors, numbers))
+
+
+def test_a_pipeline_stage_may_have_no_experts(tmp_path):
+    tensors = experts()
+    write(tmp_path, {"weight": torch.ones(2)}, others=tensors)
+
+    def job(rank):
+        dense, up = {"proj.weight": torch.zeros(2)}, {"mlp.experts.gate_up_proj": torch.zeros(4, 12, 5)}
+        with pytest.raises(dc.CheckpointError, match="no rank takes"):
+            dc.load({"model": [dense, up][rank]}, tmp_path)
+        dc.load({"model": [dense, up | {"mlp.experts.down_proj": torch.zeros(4, 5, 6)}][rank]}, tmp_path)
+        return up["mlp.experts.gate_up_proj"]
+
+    assert torch.equal(run_ranks(2, job)[1], gate_up(tensors, range(4)))
