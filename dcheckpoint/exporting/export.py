@@ -12,7 +12,7 @@ import torch
 from dcheckpoint import names
 from dcheckpoint.errors import CheckpointError, ExistsError, some
 from dcheckpoint.exporting import hugging_face
-from dcheckpoint.exporting.assets import ADAPTER_CONFIG, CONFIG, config_in
+from dcheckpoint.exporting.assets import ADAPTER_CONFIG, CONFIG, config_in, is_quantized
 from dcheckpoint.exporting.copying import copy_checkpoint
 from dcheckpoint.exporting.filling import Filler
 from dcheckpoint.exporting.job import WEIGHTS, Job, assets_of, news, refuse_others, true_assets
@@ -138,6 +138,11 @@ def _to_hugging_face(job: Job) -> _Written:
     if packed := [name.removesuffix(names.SUBCLASS) for name in catalog.values if name.endswith(names.SUBCLASS)]:
         raise CheckpointError(f"safetensors cannot hold tensor subclasses, such as {some(packed, 2)}")
     left_out += [name for name in catalog.values if not names.is_note(name)]
+    if catalog.optional and catalog.weights_only and not is_quantized(catalog.tensors):
+        # The plain model lacks what its quantizer added.
+        left_out += sorted(catalog.optional & catalog.tensors.keys())
+        kept = {name: tensor for name, tensor in catalog.tensors.items() if name not in catalog.optional}
+        catalog = dataclasses.replace(catalog, tensors=kept)
     catalog = dataclasses.replace(catalog, tensors=_state_dict(job.source, catalog, key), values={})
     present = {entry.name for entry in job.target.list() if not entry.is_folder}
     texts = assets_of(job, present)

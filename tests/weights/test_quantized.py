@@ -262,3 +262,12 @@ def test_float8_with_no_scale_is_an_ordinary_tensor(tmp_path):
     weight, model = fp8()[0]["weight"], linear(torch.float32)
     dc.load(model, write(tmp_path, {"weight": weight}))
     assert torch.equal(model.proj.weight, weight.float())
+
+
+def test_a_dequantized_export_is_the_plain_model(tmp_path):
+    layer, config, plain = gptq()
+    folder = write(tmp_path / "in", layer | {"bias": torch.zeros(64)}, config)
+    dc.export(dc.open(folder).dequantized(torch.float32), tmp_path / "out")
+    dc.load(model := linear(torch.float32), tmp_path / "out")
+    assert torch.equal(model.proj.weight, plain)
+    assert json.loads((tmp_path / "out/config.json").read_text()) == {}

@@ -1,6 +1,5 @@
 """Telling packed weights from plain ones by their names and dtypes, whatever the scheme."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -16,7 +15,6 @@ _NARROW = {dtype for dtype in dtypes.NAME_OF if dtype.itemsize == 1 and dtype !=
 _WORDS = {torch.int16, torch.int32, torch.uint32}
 
 _ALWAYS_PACKED = ("qweight", "weight_packed", "W_q", "weight.int8.col", "weight._data")
-_LEAF = re.compile(rf"(?<![^./])(?:{'|'.join(map(re.escape, _ALWAYS_PACKED))}|[^./]*)$")
 _SCALE_ENDINGS = ("_scale", "_scale_inv", "_scales", ".absmax")
 _SCALES_OF_WEIGHT = ("scale", "scales", "scale_weight", "SCB", "per_channel_scale", "weights_scaling_factor")
 
@@ -65,8 +63,9 @@ def packed_layers(catalog: Catalog) -> list[Layer]:
     """The weights that mean nothing without a scale. This reads no tensor bytes and never fails on a config."""
     layers, bare = [], []
     for name, tensor in catalog.tensors.items():
-        if (tensor.dtype in _NARROW or tensor.dtype in _WORDS) and (match := _LEAF.search(name)):
-            layer = Layer(name[: match.start()], match[0], catalog.tensors)
+        if tensor.dtype in _NARROW or tensor.dtype in _WORDS:
+            leaf = next(filter(name.endswith, _ALWAYS_PACKED), None) or name.rpartition(".")[2].rpartition("/")[2]
+            layer = Layer(name.removesuffix(leaf), leaf, catalog.tensors)
             if layer.leaf in _ALWAYS_PACKED or _has_scale(layer):
                 layers.append(layer)
             elif layer.leaf == "weight":
