@@ -63,6 +63,13 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def loads_its_own_way(kind: type[nn.Module]) -> bool:
+    """Whether a class from outside torch.nn has its own way to load. Those of torch.nn only convert old formats."""
+    return kind.load_state_dict is not nn.Module.load_state_dict or not (
+        kind._load_from_state_dict.__module__.startswith("torch.nn.")
+    )
+
+
 def has_load_hooks(module: nn.Module) -> bool:
     """Whether `load_state_dict` runs hooks on this module other than torch's own."""
     hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
@@ -98,7 +105,7 @@ def dtensor_like(model: Any, local: torch.Tensor) -> Any:
 
 def gloo_group(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> Any:
     """A gloo group of our own, which the job's other ranks need not know of. It leaves no key in `store`."""
-    group = torch.distributed.ProcessGroupGloo(store, rank, size, timeout)
+    group: Any = torch.distributed.ProcessGroupGloo(store, rank, size, timeout)
     group.barrier().wait()
     for device in range(len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))):
         for key in (f"{device}/{rank}", f"{device}/rank_{rank}"):

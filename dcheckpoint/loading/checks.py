@@ -11,7 +11,7 @@ from dcheckpoint.errors import CheckpointError, MismatchError, nearest, some
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import Catalog, StoredTensor
 from dcheckpoint.loading.published import stale
-from dcheckpoint.loading.wanted import Target, Wanted
+from dcheckpoint.loading.wanted import Target, Twin, Wanted
 from dcheckpoint.memory import as_bytes
 from dcheckpoint.ranks import Operation
 from dcheckpoint.reading import read_box
@@ -79,8 +79,8 @@ def fit(operation: Operation, wanted: Wanted, live: Live, source: str, strict: b
     by_target = (
         {id(target): where for target, where in zip(wanted.targets, placed, strict=True)} if wanted.twins else {}
     )
-    for target, name, twin in wanted.twins:
-        _check_twin(target, by_target[id(target)], name, twin)
+    for twin in wanted.twins:
+        _check_twin(twin, by_target[id(twin.target)])
     return Fitted(reply.missing, reply.unexpected, placed)
 
 
@@ -205,13 +205,13 @@ def _other_shape(target: Target, shape: Shape, catalog: Catalog) -> MismatchErro
     )
 
 
-def _check_twin(target: Target, placed: Placed, name: str, twin: StoredTensor) -> None:
-    first = target.stored
+def _check_twin(twin: Twin, placed: Placed) -> None:
+    first, other = twin.stored
     boxes = (box for piece in placed.pieces for box in slabs(piece.box, _COMPARED_AT_ONCE))
-    if twin.shape != first.shape or not all(
-        torch.equal(as_bytes(read_box(first, box)), as_bytes(read_box(twin, box).to(first.dtype))) for box in boxes
+    if other.shape != first.shape or not all(
+        torch.equal(as_bytes(read_box(first, box)), as_bytes(read_box(other, box).to(first.dtype))) for box in boxes
     ):
         raise MismatchError(
-            f"{target.name} and {name} are one tensor here, but differ in the checkpoint. Untie them, or leave one "
+            f"{' and '.join(twin.names)} are one tensor here, but differ in the checkpoint. Untie them, or leave one "
             "out with ignore=..."
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from dcheckpoint import names
+from dcheckpoint import dtypes, names
 from dcheckpoint.errors import MismatchError
 from dcheckpoint.loading import trees
 from dcheckpoint.loading.modules import match_module
@@ -83,7 +83,7 @@ class _Matcher:
         for key, (master, parameter) in masters_of(entries).items():
             if key not in loaded and (target := wanted.target_of(parameter)) is not None:
                 held = held_masters.get(key) or hold_master(entries, "optimizer", master, parameter)
-                if held.specs == parameter.specs:
+                if held.specs == parameter.specs and dtypes.holds(parameter.local.dtype, target.stored.dtype):
                     wanted.finishers.append(functools.partial(held.local.copy_, parameter.local))
                 else:
                     wanted.want(target.name, target.stored, held, target.placed_as, cast=True)

@@ -3,8 +3,6 @@
 import copy
 from typing import Any
 
-from torch import nn
-
 from dcheckpoint import names, torch_private
 from dcheckpoint.loading.placing import Placing
 from dcheckpoint.loading.published import declared_ties
@@ -55,8 +53,8 @@ def _needs_load_state_dict(node: nodes.Module) -> bool:
     members = node.members.values()
     return (
         node.has_copies
-        or type(node.module).load_state_dict is not nn.Module.load_state_dict
-        or any(torch_private.has_load_hooks(member) for member in members)
+        or any(map(torch_private.loads_its_own_way, set(map(type, members))))
+        or any(map(torch_private.has_load_hooks, members))
     )
 
 

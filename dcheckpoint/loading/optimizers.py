@@ -11,7 +11,7 @@ from dcheckpoint.errors import MismatchError
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import StoredTensor
 from dcheckpoint.loading.trees import Match, Within, create, match_subclass, other_boxes
-from dcheckpoint.loading.wanted import Wanted, as_dtensor
+from dcheckpoint.loading.wanted import Target, Wanted, as_dtensor
 from dcheckpoint.sharding.specs import Flat
 from dcheckpoint.state import nodes
 from dcheckpoint.state.entries import Entries
@@ -58,7 +58,7 @@ def match_optimizer(wanted: Wanted, node: nodes.Optimizer, entries: Entries, mat
         options.append(_group_options(wanted, node.name, index, [where[p.name][0] for p in present]))
         for parameter in present:
             builder = _States(wanted, entries, node, parameter, index, options[-1])
-            if builder.match_master(where[parameter.name][0]):
+            if builder.match_master(where[parameter.name]):
                 masters.add(id(parameter.tensor))
             if parameter.key is not None:
                 states[parameter.key] = (parameter.tensor, builder.match(where[parameter.name], match))
@@ -92,8 +92,8 @@ def _group_options(wanted: Wanted, optimizer: str, index: int, parameters: Seque
             first, known = options.setdefault(option, (name, setting))
             if option not in NOT_OPTIONS and not same(known, setting):
                 raise MismatchError(
-                    f"group {index} of {optimizer} has parameters that were saved with conflicting options: {option} was "
-                    f"{known!r} for {first} and {setting!r} for {name}. Put them in separate groups"
+                    f"group {index} of {optimizer} has parameters that were saved with conflicting options: {option} "
+                    f"was {known!r} for {first} and {setting!r} for {name}. Put them in separate groups"
                 )
     return {option: setting for option, (_, setting) in options.items() if option not in NOT_OPTIONS}
 
@@ -114,9 +114,9 @@ class _States:
         self._like = parameter.master or parameter.held
         self._options, self._group = options, group
 
-    def match_master(self, stored_as: str) -> bool:
+    def match_master(self, stored_as: list[str]) -> bool:
         """Whether the live master weight, if there is one, is loaded."""
-        wanted, parameter, name = self._wanted, self._parameter, f"{stored_as}/{names.MASTER}"
+        wanted, parameter, name = self._wanted, self._parameter, f"{stored_as[0]}/{names.MASTER}"
         listed = wanted.stored.catalog.tensors.get(name)
         if listed is None or listed.role is not Role.MASTER or wanted.ignored(name):
             return False
@@ -124,13 +124,21 @@ class _States:
         assert found is not None
         if parameter.master is not None:
             wanted.want(name, found, parameter.master, parameter.held.name)
+            self._take_twins(wanted.targets[-1], stored_as, names.MASTER)
             return True
         target = wanted.target_of(parameter.held)
         if parameter.tensor is parameter.held.tensor and target and dtypes.holds(target.held.local.dtype, found.dtype):
             # The parameter is its own master now, and can take the precise values.
             target.name, target.stored = name, found
             wanted.taken.add(name)
+            self._take_twins(target, stored_as, names.MASTER)
         return False
+
+    def _take_twins(self, target: Target, stored_as: list[str], level: str) -> None:
+        """Pipeline stages that share an embedding each saved its states."""
+        for name in (f"{twin}/{level}" for twin in stored_as[1:]):
+            if not self._wanted.ignored(name) and (found := self._wanted.stored.tensor(name)) is not None:
+                self._wanted.twin(target, name, found)
 
     def match(self, stored_as: list[str], match: Match) -> dict[Any, Any]:
         wanted, stored = self._wanted, self._wanted.stored
@@ -147,10 +155,8 @@ class _States:
                 states[key] = node.tensor
             elif listed is not None:
                 states[key] = self._tensor(name, key, node if isinstance(node, Held) else None)
-                for other in (f"{twin}/{level}" for twin in stored_as[1:]):
-                    if (twin := stored.tensor(other)) is not None:
-                        wanted.taken.add(other)
-                        wanted.twins.append((wanted.targets[-1], other, twin))
+                if len(stored_as) > 1:
+                    self._take_twins(wanted.targets[-1], stored_as, level)
             else:
                 self._check_plain(stored.below(name), None)
                 states[key] = create(wanted, name, self._like.local.device)

@@ -81,13 +81,12 @@ def _state(wanted: Wanted, name: str, paths: list[Path]) -> Any:
     """Pipeline stages save states that differ in their per-group lists alone, and then any one will do."""
     stored = wanted.stored
     versions = stored.catalog.versions.get(name)
-    if paths and versions is not None and versions.of is not None and name in stored.catalog.values:
-        if stored.resized or versions.owners[stored.rank] < 0:
-            each = [versions.of(owner) for owner in sorted(set(versions.owners) - {-1})]
-            states = [value.read() for value in each if isinstance(value, StoredValue)]
-            if len({without(state, filter(is_known, paths)) for state in states}) == 1:
-                wanted.taken.add(name)
-                return states[0]
+    if paths and versions and versions.of and (stored.resized or versions.owners[stored.rank] < 0):
+        each = [versions.of(owner) for owner in sorted(set(versions.owners) - {-1})]
+        states = [value.read() for value in each if isinstance(value, StoredValue)]
+        if len({without(state, filter(is_known, paths)) for state in states}) == 1:
+            wanted.taken.add(name)
+            return states[0]
     return create(wanted, name)
 
 

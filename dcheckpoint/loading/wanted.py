@@ -26,14 +26,21 @@ class Target(msgspec.Struct):
     """The name under which other ranks hold the other parts of its splits."""
 
 
+class Twin(msgspec.Struct):
+    """Two entries for the tensor of one target, which have to be equal."""
+
+    target: Target
+    names: tuple[str, str]
+    stored: tuple[StoredTensor, StoredTensor]
+
+
 class Wanted:
     def __init__(self, stored: Stored, ignore: Sequence[str], cast: bool, mesh: Any) -> None:
         self.stored, self._cast, self._mesh = stored, cast, mesh
         self.ignores, self.ignored = bool(ignore), names.matcher(ignore)
         self.cuts = Cuts()
         self.targets: list[Target] = []
-        self.twins: list[tuple[Target, str, StoredTensor]] = []
-        """Further entries for the tensor of a target, which have to be equal to its own."""
+        self.twins: list[Twin] = []
         self.taken: set[str] = set()
         self.missing: list[str] = []
         self.required: list[str] = []
@@ -66,8 +73,14 @@ class Wanted:
         first = self._by_memory.setdefault(_memory_of(held), target)
         if first is target:
             self.targets.append(target)
-        elif first.stored is not stored:
-            self.twins.append((first, name, stored))
+        else:
+            self.twin(first, name, stored)
+
+    def twin(self, target: Target, name: str, stored: StoredTensor) -> None:
+        """Take a further entry for a target's tensor."""
+        self.taken.add(name)
+        if target.stored is not stored:
+            self.twins.append(Twin(target, (target.name, name), (target.stored, stored)))
 
     def want_new(self, name: str, stored: StoredTensor, held: Held, placed_as: str = "") -> None:
         """Load an entry into a tensor that was just made for it."""

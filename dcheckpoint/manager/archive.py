@@ -94,6 +94,8 @@ class Archiver:
         """Prune the archive, and copy the newest step that it is owed. Gives whether there was one."""
         keeper, line = self._keeper, self._keeper.line
         there = survey(self.store)
+        if self._stop.is_set():
+            return False
         if line:
             self._claim(there, line)
         with keeper.lock:

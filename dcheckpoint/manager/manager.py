@@ -78,7 +78,7 @@ class CheckpointManager:
             overlap=overlap,
         )
         self._ranks = ranks = self._saver.ranks
-        self._load_options = {"layout": layout, "group": ranks.group, "timeout": timeout}
+        self._load_options: dict[str, Any] = {"layout": layout, "group": ranks.group, "timeout": timeout}
         self._every, period = parse_every(every)
         policy = Policy(keep_last, keep_every, None if keep_best is None else Best.of(keep_best))
         check_count("archive_keep_last", archive_keep_last, optional=True)

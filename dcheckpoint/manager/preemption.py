@@ -26,7 +26,7 @@ class SignalHandler:
     def __init__(self, notify: Callable[[], object]) -> None:
         self._notify: Callable[[], object] | None = notify
         self._process = os.getpid()
-        self._earlier: Any = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+        self._earlier = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
         if _on_main_thread():
             signal.signal(signal.SIGTERM, self)
 
@@ -49,10 +49,12 @@ class SignalHandler:
         """Put the earlier handler back, unless a later one has taken over."""
         if signal.getsignal(signal.SIGTERM) is not self:
             return False
-        while isinstance(self._earlier, SignalHandler) and self._earlier._notify is None:
-            self._earlier = self._earlier._earlier
-        signal.signal(signal.SIGTERM, self._earlier)
+        signal.signal(signal.SIGTERM, self._successor())
         return True
+
+    def _successor(self) -> Any:
+        earlier = self._earlier
+        return earlier._successor() if isinstance(earlier, SignalHandler) and not earlier._notify else earlier
 
 
 def _on_main_thread() -> bool:

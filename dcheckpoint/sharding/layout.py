@@ -12,20 +12,24 @@ from dcheckpoint.sharding.specs import Flat, Rows, Specs, Split, whole_numbers
 T = TypeVar("T")
 
 _NUMBER = re.compile(r"(?<=[./])\d+(?=[./]|$)", re.ASCII)
+_WILD = re.compile(r"[*?[]")
 _LAST_LEVEL = re.compile(r"[./]([^./]*)$")
 
 
 class _Patterns(Generic[T]):
     def __init__(self, by_pattern: dict[str, T]) -> None:
         self._exact = by_pattern
-        self._globs = [
-            (pattern, re.compile(fnmatch.translate(pattern)).match)
-            for pattern in by_pattern
-            if set(pattern) & set("*?[")
-        ]
+        # Flat ranges take a glob for each parameter, so a name is only tried on those that start as it does.
+        self._globs: dict[str, list[tuple[str, Callable[[str], object]]]] = {}
+        for pattern in by_pattern:
+            if wild := _WILD.search(pattern):
+                match = re.compile(fnmatch.translate(pattern)).match
+                self._globs.setdefault(pattern[: wild.start()], []).append((pattern, match))
+        self._lengths = sorted(set(map(len, self._globs)))
 
     def find(self, name: str) -> T | None:
-        found = [pattern for pattern, match in self._globs if match(name)] + [name] * (name in self._exact)
+        found = [glob for n in self._lengths for glob, match in self._globs.get(name[:n], ()) if match(name)]
+        found += [name] * (name in self._exact)
         for other in found[1:]:
             if self._exact[other] != self._exact[found[0]]:
                 raise CheckpointError(f"the layout's patterns {found[0]!r} and {other!r} disagree about {name}")
@@ -58,6 +62,8 @@ class Layout:
         self.rename = rename
         self.masters = dict(masters or {})
         self._splits, self._indices = _Patterns(self.splits), _Patterns(self.indices)
+        flats = {pattern: specs for pattern, specs in self.splits.items() if specs and isinstance(specs[-1], Flat)}
+        self.has_flats, self._flats = bool(flats), _Patterns(flats)
 
     def global_name(self, own: str) -> str:
         name = _NUMBER.sub(self._renumber, own) if self.indices else own
@@ -76,6 +82,10 @@ class Layout:
         specs = (self._splits.find(own) if self.splits else None) or ()
         rows = self._rows(own) if self.indices else None
         return specs if rows is None else (Rows(rows), *specs)
+
+    def flat_specs(self, own: str) -> Specs | None:
+        """The same from the patterns that end in a `Flat` alone. Those that cut a weight often match its states too."""
+        return self._flats.find(own)
 
     def first_number(self, own: str) -> re.Match[str] | None:
         """The outermost number in a name that `indices` covers."""

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from dcheckpoint import torch_private
@@ -68,6 +69,15 @@ def read_state(module: nn.Module, is_fsdp1: bool) -> dict[str, Any]:
         with sharded_state(module, is_fsdp1):
             return module.state_dict()
     return module.state_dict(keep_vars=True)
+
+
+def retie(state: dict[str, Any], keys: list[str], members: dict[str, nn.Module]) -> None:
+    """FSDP1 gives a copy of a tied parameter under each name. Make those one again. `keys` are the clean ones."""
+    first: dict[int, Any] = {}
+    for (key, value), clean in zip(state.items(), keys, strict=True):
+        owner, _, leaf = clean.rpartition(".")
+        if isinstance(live := getattr(members.get(owner), leaf, None), torch.Tensor):
+            state[key] = first.setdefault(id(live), value)
 
 
 def live_tensor(members: dict[str, nn.Module], key: str) -> Any:

@@ -7,7 +7,7 @@ import torch
 
 from dcheckpoint import names, torch_private
 from dcheckpoint.errors import CheckpointError
-from dcheckpoint.sharding.specs import Flat, Specs
+from dcheckpoint.sharding.specs import Rows, Specs, Split
 from dcheckpoint.state import nodes
 from dcheckpoint.state.entries import Entries
 from dcheckpoint.state.modules import sharded_state
@@ -38,12 +38,13 @@ def masters_of(entries: Entries) -> dict[int, tuple[torch.Tensor, Held]]:
 def flat_specs(entries: Entries, optimizer: str, parameter: Held, key: str) -> Specs | None:
     """The specs of a state or master that a pattern on its own name makes a flat range of its parameter."""
     layout = entries.namer.layout
-    if not layout.splits:
+    if not layout.has_flats:
         return None
-    specs = layout.specs(f"{optimizer}/{entries.own_names.get(parameter.name, parameter.name)}/{key}")
-    if not specs or not isinstance(specs[-1], Flat):
+    specs = layout.flat_specs(f"{optimizer}/{entries.own_names.get(parameter.name, parameter.name)}/{key}")
+    if specs is None:
         return None
-    return specs if len(specs) > 1 else (*(spec for spec in parameter.specs if not isinstance(spec, Flat)), *specs)
+    inherited = Rows if len(specs) > 1 else Rows | Split
+    return (*(spec for spec in parameter.specs if isinstance(spec, inherited)), *specs)
 
 
 def hold_master(entries: Entries, optimizer: str, master: torch.Tensor, parameter: Held) -> Held:
@@ -136,7 +137,7 @@ def _describe_state(
 
 
 def _fsdp1_owner(optimizer: Any, modules: Sequence[nodes.Module]) -> nodes.Module | None:
-    first = next((id(p) for group in optimizer.param_groups for p in group["params"]), None)
+    first = next((id(p) for group in optimizer.param_groups for p in group["params"]), 0)
     return next((m for m in modules if m.is_fsdp1 and first in map(id, m.module.parameters())), None)
 
 

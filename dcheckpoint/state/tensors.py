@@ -79,7 +79,7 @@ def unwrap(name: str, tensor: torch.Tensor) -> tuple[torch.Tensor, Frame]:
         frame = OneShard(shape, tuple(shards[0].metadata.shard_offsets) if shards else None)
         live = shards[0].tensor if shards else torch.empty((0, *shape[1:]), dtype=live.dtype)
     if type(live) not in PLAIN_TYPES and isinstance(live, torch_private.pending_tensor_type()):
-        live = live.wait()  # type: ignore[attr-defined]
+        live = live.wait()
     return live, frame
 
 
@@ -144,7 +144,7 @@ def check_usable(held: Held) -> None:
     local = held.local
     if local.layout is not torch.strided or local.is_nested or local.is_quantized:
         raise refusal(held.name, "it is sparse, nested or quantized by torch.ao. Make it a dense tensor")
-    if hasattr(held.tensor, "ds_id") and not local.numel() and getattr(held.tensor, "ds_numel", 1):
+    if hasattr(held.tensor, "ds_id") and not local.numel() and getattr(held.tensor, "ds_numel", True):
         raise refusal(held.name, "it is a ZeRO-3 stand-in of size zero. Gather the parameter first")
 
 

@@ -143,6 +143,8 @@ class _Walker:
         members, prefixes, is_fsdp1 = modules.survey(module)
         state = modules.read_state(module, is_fsdp1)
         cleaned = [modules.clean_key(key, prefixes) for key in state] if prefixes else list(state)
+        if is_fsdp1:
+            modules.retie(state, cleaned, members)
         owns = [f"{own}/{names.escape(key)}" for key in cleaned]
         if entries.namer.layout.indices:
             owns = self._numbered_on(owns, used)

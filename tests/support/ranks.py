@@ -31,7 +31,9 @@ def _rank_main(job, rank, world, port, env, pipe):
     torch.set_num_threads(1)
     try:
         store = dist.TCPStore("127.0.0.1", port, is_master=False)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=datetime.timedelta(seconds=90))
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=world, timeout=datetime.timedelta(seconds=90)
+        )
         function, arguments = cloudpickle.loads(job)
         pipe.send_bytes(cloudpickle.dumps((True, function(rank, *arguments))))
     except BaseException:

@@ -1,0 +1,91 @@
+"""Jobs whose S3 server misbehaves. Passing faults must be ridden out, and lasting ones must be a clear error."""
+
+import random
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from dcheckpoint.errors import StorageError
+from scripts.faults.jobs import Run, live
+from scripts.faults.kills import finish
+from scripts.faults.states import Arrangement, Violation, another
+from tests.support.proxy import Proxy
+from tests.support.ranks import Job
+from tests.support.s3 import Server
+
+PASSING = {"500": 0.03, "503": 0.03, "reset": 0.03, "short": 0.03, "drop": 0.03}
+MULTIPART_WIDTH = 24_000
+"""Makes a state of 58 MB, whose files go up in several parts."""
+
+
+def through_proxy(count: int, draw: random.Random, server: Server, scratch: Path, tally: Counter[str]) -> None:
+    """`count` jobs through a proxy that fails 15% of requests, and then jobs for which it fails them all."""
+    bucket = server.new_bucket()
+    runs = [
+        Run(f"{bucket}/managed", scratch / "proxy-managed"),
+        Run(str(scratch / "proxy-root"), scratch / "proxy-archived", archive=f"{bucket}/archive"),
+        Run(f"{bucket}/single", scratch / "proxy-single", overwrites=True, width=MULTIPART_WIDTH),
+    ]
+    with Proxy(server.endpoint, PASSING, seed=draw.getrandbits(32)) as proxy:
+        arrangement = None
+        for number in range(count):
+            run, arrangement = runs[number % len(runs)], another(draw, arrangement)
+            finish(Job(arrangement.world, live, replace(run, options=proxy.options), number, arrangement, 3))
+            replace(run, options=server.options).audit(everything=True)
+            tally["jobs"] += 1
+        counts = proxy.counts()
+        tally.update({"requests": counts["requests"], **{f"faults: {fault}": counts[fault] for fault in PASSING}})
+
+        for number, fault in enumerate(("500", "reset", "stall"), count):
+            proxy.heal()
+            run, arrangement = replace(runs[0], options=proxy.options, timeout=4), another(draw, arrangement)
+            job = Job(arrangement.world, _storage_error, run, number, arrangement)
+            run.await_event("finished", number)
+            proxy.faults = {fault: 1.0}
+            for message in finish(job):
+                if bucket not in message:
+                    raise Violation(f"the error for a lasting {fault} does not name the place: {message}")
+            replace(run, options=server.options).audit(everything=True)
+            tally["lasting faults named"] += 1
+
+
+def _storage_error(rank: int, run: Run, number: int, arrangement: Arrangement) -> str:
+    try:
+        live(rank, run, number, arrangement, None)
+    except StorageError as error:
+        return str(error)
+    raise Violation("a job without end ended")
+
+
+def restart_server(count: int, draw: random.Random, server: Server, scratch: Path, tally: Counter[str]) -> None:
+    """`count` jobs, during whose saves the server is killed and started again."""
+    run = Run(f"{server.new_bucket()}/run", scratch / "restarts", options=server.options, width=MULTIPART_WIDTH)
+    arrangement = None
+    for number in range(count):
+        arrangement = another(draw, arrangement)
+        job = Job(arrangement.world, live, run, number, arrangement, 4)
+        run.await_event("begun", number)
+        time.sleep(draw.random() * 0.8)
+        server.restart(down=draw.random())
+        finish(job)
+        run.audit(everything=True)
+        tally["restarts"] += 1
+
+
+def long_listing(count: int, draw: random.Random, server: Server, scratch: Path, tally: Counter[str]) -> None:
+    """A run among `count` other people's objects, whose names sort before its steps."""
+    bucket = server.new_bucket()
+    name, keys = bucket.removeprefix("s3://"), [f"run/other-{number}" for number in range(count)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda key: server.client.put_object(Bucket=name, Key=key), keys))
+    run, arrangement = Run(f"{bucket}/run", scratch / "listing", options=server.options), None
+    for number in range(2):
+        arrangement = another(draw, arrangement)
+        finish(Job(arrangement.world, live, run, number, arrangement, 3))
+        run.audit(everything=True)
+    pages = server.client.get_paginator("list_objects_v2").paginate(Bucket=name, Prefix="run/other-")
+    tally["other objects kept"] = sum(page["KeyCount"] for page in pages)
+    if tally["other objects kept"] != count:
+        raise Violation("retention removed objects that it did not write")
