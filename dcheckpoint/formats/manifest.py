@@ -1,14 +1,15 @@
 """The native format's manifest. docs/format.md describes it. Reading one needs no torch."""
 
 import re
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import xxhash
 
 from dcheckpoint.errors import CheckpointError, DamagedError
+from dcheckpoint.formats import name_patterns
 from dcheckpoint.sharding.tiling import Tiling
-from dcheckpoint.sizes import GIB, MIB
+from dcheckpoint.sizes import GIB, MIB, format_size
 from dcheckpoint.state.roles import Role
 from dcheckpoint.storage import ALIGNMENT, Store
 
@@ -17,6 +18,10 @@ FORMAT = "dcheckpoint"
 VERSION = 1
 SIZE_LIMIT = 1 * GIB
 MAX_BLOCK = 1 * MIB
+MAX_NAMES = 5_000_000
+MAX_NAME_TEXT = 512 * MIB
+
+_PLAIN_NAME_TEXT = 2 * MIB  # up to here, names are written out, which is quicker and easier to read
 
 VALUES = "values"
 """The kind of file that holds plain values. The other kinds hold tensors."""
@@ -45,6 +50,10 @@ class File(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return f"{self.kind}-{self.rank:05}-{self.part}-{save_id}.safetensors"
 
 
+_Patterns = list[Annotated[name_patterns.Pattern, msgspec.Meta(max_length=64)]]
+"""Further names of a group. `encode` makes these, and `decode` puts them back among its sorted `names`."""
+
+
 class Tensors(msgspec.Struct, frozen=True, omit_defaults=True):
     """Tensors that are stored alike. `writers` and `owners` are indices into `Manifest.rank_lists`."""
 
@@ -59,15 +68,20 @@ class Tensors(msgspec.Struct, frozen=True, omit_defaults=True):
     differs: bool = False
     """Whether there are several owners. Each then wrote all that it held."""
     placements: tuple[int | None, ...] | None = None
+    patterns: _Patterns = []
 
 
 class Values(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Names that have the same value. It is `data`, or else in each owner's values file under `names[0]`."""
+    """Names that have the same value. It is `data`, or else in each owner's values file under the least name."""
 
     names: list[str]
     data: bytes | None = None
     owners: int | None = None
     """As for tensors. None means that all ranks held what rank 0 did."""
+    patterns: _Patterns = []
+
+
+_Group = TypeVar("_Group", Tensors, Values)
 
 
 class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -99,8 +113,39 @@ class _Envelope(_Version):
 
 
 def encode(manifest: Manifest) -> bytes:
+    """Refuses what `decode` would."""
+    if _name_text(manifest) > _PLAIN_NAME_TEXT:
+        tensors, values = list(map(_factored, manifest.tensors)), list(map(_factored, manifest.values))
+        manifest = msgspec.structs.replace(manifest, tensors=tensors, values=values)
+        _name_text(manifest)
     body = msgspec.json.encode(manifest)
-    return msgspec.json.encode(_Envelope(FORMAT, VERSION, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body))) + b"\n"
+    data = msgspec.json.encode(_Envelope(FORMAT, VERSION, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body))) + b"\n"
+    if len(data) > SIZE_LIMIT:
+        raise CheckpointError(f"the manifest would be larger than {format_size(SIZE_LIMIT)}")
+    return data
+
+
+def _name_text(manifest: Manifest) -> int:
+    """A bound on the characters of all names, which must be within the limits."""
+    groups: list[Tensors | Values] = [*manifest.tensors, *manifest.values]
+    extents = [(len(group.names), sum(map(len, group.names))) for group in groups]
+    extents += [name_patterns.extent(pattern) for group in groups for pattern in group.patterns]
+    text = sum(characters for _, characters in extents)
+    if sum(count for count, _ in extents) > MAX_NAMES or text > MAX_NAME_TEXT:
+        raise CheckpointError(
+            f"a checkpoint holds at most {MAX_NAMES:,} names, of {format_size(MAX_NAME_TEXT)} in all, and this has more"
+        )
+    return text
+
+
+def _factored(group: _Group) -> _Group:
+    names, patterns = name_patterns.factor(group.names)
+    return msgspec.structs.replace(group, names=names, patterns=patterns)
+
+
+def _expanded(group: _Group) -> _Group:
+    names = group.names + [name for pattern in group.patterns for name in name_patterns.expand(pattern)]
+    return msgspec.structs.replace(group, names=sorted(names), patterns=[])
 
 
 def decode(data: bytes, where: str) -> Manifest:
@@ -121,6 +166,9 @@ def decode(data: bytes, where: str) -> Manifest:
         manifest = msgspec.json.decode(envelope.body, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedError(f"{where} is damaged: {error}") from error
+    _name_text(manifest)
+    tensors, values = list(map(_expanded, manifest.tensors)), list(map(_expanded, manifest.values))
+    manifest = msgspec.structs.replace(manifest, tensors=tensors, values=values)
     if not _is_sound(manifest):
         raise DamagedError(f"{where} is damaged: its parts contradict one another")
     return manifest

@@ -1,6 +1,6 @@
 """The rounds in which ranks fit their parts together and check names and shapes, before anything changes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -37,8 +37,8 @@ class Claims(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One rank's message. The numbers are digests of lists of names."""
 
     source: str
-    left: int
-    """What is stored under the keys that this rank asks for, and is not this rank's."""
+    stored: int
+    """What is stored under the keys that this rank asks for, or nothing if this rank takes all of that."""
     taken: int
     missing: int
     splittings: list[Splitting]
@@ -103,36 +103,36 @@ def claims_of(
             )
     splittings = [Splitting(listed(by_name), cut, shape) for (_, shape), (cut, by_name) in alike.items()]
     members = [[by_name[name] for name in sorted(by_name)] for _, by_name in alike.values()]
-    left = _left(wanted, live)
+    stored, taken = _stored_and_taken(wanted, live)
     hint = _hint(wanted.missing[0], wanted.stored.catalog) if wanted.missing else ""
     if wanted.required:
         hint += f". {some(wanted.required)} would stay empty on the meta device: give it values, or pass ignore=..."
-    taken = listed(wanted.taken | set(wanted.skipped))
-    claims = Claims(source, listed(left), taken, listed(set(wanted.missing)), splittings, hint, bool(wanted.required))
+    missing = listed(set(wanted.missing))
+    claims = Claims(source, listed(stored), listed(taken), missing, splittings, hint, bool(wanted.required))
     return claims, lists, members
 
 
-def _left(wanted: Wanted, live: Live) -> list[str]:
+def _stored_and_taken(wanted: Wanted, live: Live) -> tuple[list[str], set[str]]:
+    """The first is alike on all ranks that leave something, and so travels once, which what each leaves would not."""
     stored, catalog = wanted.stored, wanted.stored.catalog
     keys = {names.top_key(node.name) for node in live.root.children.values()}
     if not live.entries.namer.is_identity:
         keys |= {names.top_key(held.name) for held in live.entries.tensors}
-    left = [
-        name
-        for name in (catalog.tensors.keys() | catalog.values.keys()) - wanted.taken
-        if not names.is_note(name) and names.top_key(name) in keys
-    ]
-    twins = (
-        {n for name in wanted.taken & catalog.tensors.keys() for n in stored.names_of(catalog.tensors[name])}
-        if left
-        else ()
-    )
+
+    def asked_for(entries: Iterable[str]) -> list[str]:
+        return [name for name in entries if name.partition("/")[0] in keys and not names.is_note(name)]
+
+    taken = wanted.taken | set(wanted.skipped)
+    left = asked_for((catalog.tensors.keys() | catalog.values.keys()) - wanted.taken)
+    if not left:
+        return [], taken
+    twins = {twin for name in wanted.taken & catalog.tensors.keys() for twin in stored.names_of(catalog.tensors[name])}
     left = [name for name in left if name not in twins]
-    skipped = {name for name in left if name in catalog.optional or wanted.ignored(name)}
+    skipped = set(catalog.optional.intersection(left)).union(filter(wanted.ignored, left) if wanted.ignores else ())
     if left and catalog.format != native.FORMAT:
         skipped |= stale(left, live.modules)
     wanted.skipped += sorted(skipped)
-    return [name for name in left if name not in skipped]
+    return asked_for([*catalog.tensors, *catalog.values]), taken | twins | skipped
 
 
 def judge(claims: Sequence[Claims], lists: dict[int, list[str]], strict: bool) -> list[Fit]:
@@ -145,7 +145,7 @@ def judge(claims: Sequence[Claims], lists: dict[int, list[str]], strict: bool) -
         return {name for digest in digests for name in lists[digest]}
 
     missing = sorted(union({c.missing for c in claims}))
-    unexpected = sorted(union({c.left for c in claims}) - union({c.taken for c in claims}))
+    unexpected = sorted(union({c.stored for c in claims}) - union({c.taken for c in claims}))
     if (strict and (missing or unexpected)) or any(c.insists for c in claims):
         hint = next((c.hint for c in sorted(claims, key=lambda c: not c.insists) if c.hint), "")
         problems = [f"it lacks {some(missing)}{hint}"] if missing else []

@@ -16,7 +16,7 @@ OURS = "dcheckpoint"
 
 
 class Contender:
-    """`start` returns when training may go on, `before_step` before the optimizer's step, `wait` when all is durable."""
+    """`start` returns when training may go on, `before_step` when the optimizer may step, `wait` once durable."""
 
     loads = reshards = True
 

@@ -175,9 +175,10 @@ def simulate(layout, world):
             for piece in described.description.cuts[bundle.cut].pieces:
                 opened.update(f.name for m in members for f in catalog.tensors[tensors[m].name].indexes(piece.box))
     taken = {kind: sorted(held.name for held, _ in each.tensors) for kind, each in kinds.items()}
-    left = {kind: sorted(catalog.tensors.keys() - set(own)) for kind, own in taken.items()}
-    pooled = {digest_of(listed): listed for listed in (*taken.values(), *left.values(), [])}
-    claims = {k: checks.Claims("", digest_of(left[k]), digest_of(taken[k]), digest_of([]), []) for k in kinds}
+    with loader:
+        everything = digest_of(stored := sorted(catalog.tensors))
+    pooled = {digest_of(listed): listed for listed in (*taken.values(), stored, [])}
+    claims = {kind: checks.Claims("", everything, digest_of(taken[kind]), digest_of([]), []) for kind in kinds}
     sent = wire.send(claims[kind] for kind, *_ in ranks), wire.send([pooled])
     with judge:
         pooled = wire.receive(sent[1], dict[int, list[str]])[0]
