@@ -161,6 +161,9 @@ def _exchange(session: URLLib3Session, request: Any, receive: Receive | None) ->
         request.body = body
     if receive is None or not request.stream_output or response.status_code >= 300:
         content = response.content
+        # Half of an error's body has lost its code, and would read as a refusal that lasts.
+        if response.raw.length_remaining:
+            raise IncompleteRead(content, response.raw.length_remaining)
     else:
         content, download = b"", Download(response)
         try:

@@ -97,6 +97,12 @@ def test_each_kind_of_request_rides_out_a_fault(s3, bucket, store, proxy, fault)
     assert proxy.counts()[fault] == len(kinds)
 
 
+def test_an_error_whose_body_is_cut_short_is_asked_for_again(store, proxy):
+    proxy.inject("short")
+    assert store.stat("absent") is None
+    assert proxy.counts()["short"] == 1
+
+
 def test_seeded_faults_from_another_process(s3, bucket):
     faults = dict.fromkeys(["500", "503", "reset", "short", "drop"], 0.06)
     with proxy_process(s3.endpoint, faults, seed=1, latency=0.001, bandwidth=100e6) as proxy:
