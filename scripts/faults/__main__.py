@@ -16,7 +16,6 @@ from scripts.faults.kills import kill_often
 from scripts.faults.nodes import lose_node
 from scripts.faults.servers import long_listing, restart_server, through_proxy
 from scripts.faults.soak import soak
-from tests.support.ranks import CONTEXT, PRELOADED
 from tests.support.s3 import s3_server
 
 SCENARIOS = {
@@ -43,7 +42,6 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     options = parse_arguments()
     chosen = {name: count for name in SCENARIOS if (count := getattr(options, name))}
-    CONTEXT.set_forkserver_preload([*PRELOADED, "dcheckpoint.manager.manager", "dcheckpoint.storage.s3", "s3fs"])
     violations = 0
     with s3_server() as server, tempfile.TemporaryDirectory(prefix="dcheckpoint-chaos-") as scratch:
         print(f"Seed {options.seed}, on disk and {'MinIO' if server.is_minio else 'moto'}\n")

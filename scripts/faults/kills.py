@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import dcheckpoint as dc
+from dcheckpoint.manager.steps import survey
+from dcheckpoint.storage import open_store
 from scripts.faults.jobs import PATIENCE, Run, live
 from scripts.faults.states import Arrangement, Hang, Violation, another
 from tests.support.ranks import Job
@@ -74,6 +76,9 @@ def _torment(run: Run, kills: int, draw: random.Random, tally: Counter[str]) -> 
     arrangement = another(draw, arrangement)
     finish(Job(arrangement.world, live, run, kills, arrangement, 1))
     run.audit(everything=True)
+    for place in () if run.overwrites else filter(None, (run.root, run.archive)):
+        if debris := survey(open_store(place, run.options)).unfinished:
+            raise Violation(f"{place} still holds the debris of {debris}")
     if run.archive:
         shutil.rmtree(run.root)
         arrangement = another(draw, arrangement)

@@ -1,17 +1,11 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import tokenizers
 import torch
 import transformers
 
-from tests.support.s3 import free_port
+from tests.launch.jobs import launch
 from tests.weights.models import tiny
 
-SCRIPT = Path(__file__).parents[2] / "launch" / "generate.py"
 PROMPT, NEW_TOKENS = "w5 w17 w30", 12
 
 
@@ -49,15 +43,6 @@ def write_internlm(model, folder, tp, stages):
             torch.save({f"model.{name}": t for name, t in state.items()}, folder / f"model_tp{rank}_pp{stage}.pt")
 
 
-def generate(ranks, *arguments, env=None):
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={free_port()}", SCRIPT, *arguments]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""} | (env or {})
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
     """A tiny Llama, its folder, and the text that transformers gives."""
@@ -74,16 +59,12 @@ def published(tmp_path_factory):
     return model, folder, tokenizer.decode(tokens, skip_special_tokens=True) + "\n"
 
 
-def test_three_ranks_give_transformers_text_from_s3(published, s3):
-    _, folder, text = published
+def test_three_ranks_give_transformers_text_from_s3_and_from_internlm_files(published, s3, tmp_path):
+    model, folder, text = published
     bucket = s3.new_bucket()
     for file in folder.iterdir():
         s3.client.put_object(Bucket=bucket.removeprefix("s3://"), Key=f"llama/{file.name}", Body=file.read_bytes())
-    assert generate(3, f"{bucket}/llama", "--prompt", PROMPT, f"--max-new-tokens={NEW_TOKENS}", env=s3.env) == text
-
-
-def test_a_pipeline_sharded_internlm_folder_gives_the_same(published, tmp_path):
-    model, folder, text = published
     write_internlm(model, tmp_path / "internlm", tp=2, stages=2)
-    options = ["--assets", folder, "--prompt", PROMPT, f"--max-new-tokens={NEW_TOKENS}"]
-    assert generate(2, tmp_path / "internlm", *options) == text
+    command = ["generate.py", "--prompt", PROMPT, f"--max-new-tokens={NEW_TOKENS}"]
+    commands = [*command, f"{bucket}/llama"], [*command, tmp_path / "internlm", "--assets", folder]
+    assert launch(3, *commands, env=s3.env | {"HF_HUB_OFFLINE": "1"}) == [text, text]

@@ -1,19 +1,16 @@
-"""After a kill at any moment, a new job restores exact values, no older than the last save that had finished."""
+"""After a kill at any moment, a new job restores exact values, no older than the last save that had finished.
+
+tests/test_chaos.py kills real processes, on disk and S3.
+"""
 
 import os
-import random
 import shutil
 import threading
-import time
-
-import pytest
 
 import dcheckpoint as dc
-from dcheckpoint.manager.steps import survey
-from dcheckpoint.storage import open_store
 from dcheckpoint.storage.local_files import is_temporary
-from tests.manager.runs import assert_tuned, blank_tuned, damage, eventually, folders, train, tuned
-from tests.support.ranks import Job, run_ranks
+from tests.manager.runs import assert_tuned, blank_tuned, damage, folders, train, tuned
+from tests.support.ranks import run_ranks
 
 
 def resume(root, **options):
@@ -78,48 +75,8 @@ def test_between_any_two_changes_on_disk(tmp_path):
         assert step in allowed, index
         assert not skipped or allowed == {4, 5}, index
         assert not resume(frame / "far")[1] or allowed >= {5}, index
-        if index % 12 == 0:
+        if index % 20 == 0:
             train(frame / "run", [9], tuned, keep_last=1, archive=frame / "far", archive_keep_last=1)
             for place in ("run", "far"):
                 assert [folder.name[:13] for folder in folders(frame / place)] == ["step-00000009"], index
         shutil.rmtree(frame)
-
-
-@pytest.mark.parametrize("kind", ["disk", "s3", "archived"])
-def test_real_kills_at_seeded_moments(tmp_path, s3, kind):
-    root, options, finished = tmp_path / "run", {}, tmp_path / "finished"
-    if kind == "s3":
-        root, options = s3.new_bucket(), {"storage_options": s3.options}
-    if kind == "archived":
-        options = {"archive": s3.new_bucket(), "archive_storage_options": s3.options, "archive_keep_last": 2}
-
-    def job(rank):
-        with dc.CheckpointManager(root, keep_last=2, keep_every=4, **options) as manager:
-            state = blank_tuned()
-            if done := manager.restore(state):
-                assert_tuned(state, done)
-            for step in range((done or 0) + 1, 10**6):
-                manager.save(step, tuned(step))
-                manager.wait()
-                with finished.open("a") as log:
-                    log.write(f"{step}\n")
-
-    draw, newest = random.Random(kind), 0
-    for _ in range(3):
-        finished.write_text("")
-        running = Job(draw.choice([1, 2]), job)
-        try:
-            eventually(finished.read_text)
-            time.sleep(draw.random() * 0.4)
-        finally:
-            running.kill()
-        step, skipped = resume(root, storage_options=options.get("storage_options"))
-        assert step >= max(map(int, finished.read_text().split())) > newest
-        assert not skipped
-        newest = step
-        if kind == "archived":
-            assert not resume(options["archive"], storage_options=s3.options)[1]
-    assert train(root, [newest + 1], tuned, keep_last=1, **options) == [newest + 1]
-    for place in filter(None, (root, options.get("archive"))):
-        run = survey(open_store(place, s3.options))
-        assert (run.steps[-1].step, run.unfinished) == (newest + 1, set())

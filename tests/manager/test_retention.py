@@ -53,9 +53,9 @@ def test_a_dead_saves_files_and_uploads_are_cleared(s3):
         s3.client.create_multipart_upload(Bucket=bucket, Key=key)
     assert restored(root, storage_options=s3.options) == 1
     assert train(root, [2], storage_options=s3.options) == [1, 2]
-    assert [upload["Key"] for upload in s3.client.list_multipart_uploads(Bucket=bucket)["Uploads"]] == [
-        "theirs/video.mp4"
-    ]
+    # MinIO lists the uploads of other buckets too.
+    uploads = {upload["Key"] for upload in s3.client.list_multipart_uploads(Bucket=bucket)["Uploads"]}
+    assert uploads & {f"{dead}/{DATA}", "theirs/video.mp4"} == {"theirs/video.mp4"}
     keys = [item["Key"] for item in s3.client.list_objects_v2(Bucket=bucket)["Contents"]]
     assert not [key for key in keys if "abcdef" in key or key.endswith("begun")]
 

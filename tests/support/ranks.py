@@ -17,6 +17,9 @@ CONTEXT.set_forkserver_preload(
         "torch.distributed.tensor.parallel",
         "dcheckpoint.saving",
         "dcheckpoint.loading",
+        "dcheckpoint.manager.manager",
+        "dcheckpoint.storage.s3",
+        "s3fs",
         "pytest",
         __name__,
     ]
@@ -29,6 +32,7 @@ def _rank_main(job, rank, world, port, env, pipe):
 
     os.environ.update(env, RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
+    multiprocessing.set_start_method(None, force=True)  # data loaders start their workers as in any script
     try:
         store = dist.TCPStore("127.0.0.1", port, is_master=False)
         dist.init_process_group(
