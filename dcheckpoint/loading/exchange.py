@@ -63,16 +63,15 @@ def _overlapping(spans: list[tuple[int, int, int]]) -> Iterator[list[tuple[int, 
     yield joined
 
 
-def _steps(shared: Sequence[Shared]) -> Iterator[list[tuple[int, Shared]]]:
-    """The numbered ranges in lots that bound what any rank has in flight."""
+def _steps(shared: Sequence[Shared], size: int) -> Iterator[list[tuple[int, Shared]]]:
+    """The numbered ranges in lots that bound what any rank has in flight. Each takes a buffer of `size`."""
     step: list[tuple[int, Shared]] = []
     arriving: collections.Counter[int] = collections.Counter()
     fetched: collections.Counter[int] = collections.Counter()
     for number, item in enumerate(shared):
         step.append((number, item))
         fetched[item.fetcher] += 1
-        for rank, start, stop in item.wanted:
-            arriving[rank] += stop - start if rank != item.fetcher else 0
+        arriving.update({rank: size * (rank != item.fetcher) for rank, _, _ in item.wanted})
         if fetched[item.fetcher] >= _MOST_SENT or max(arriving.values()) >= _ARRIVING_BYTES:
             yield step
             step, arriving, fetched = [], collections.Counter(), collections.Counter()
@@ -112,11 +111,12 @@ class Exchange:
         reading: collections.deque[Future[Buffer | None]] = collections.deque()
         try:
             with ThreadPoolExecutor(ahead, "dcheckpoint-worker") as pool:
-                for step in _steps(shared):
+                for step in _steps(shared, self._size):
                     while waiting and len(reading) < ahead:
                         reading.append(pool.submit(self._read, waiting.popleft(), self._buffer()))
                     self._step(step, reading)
         finally:
+            self._spare.clear()
             self._readers.close()
 
     def _buffer(self) -> Buffer:

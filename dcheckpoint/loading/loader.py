@@ -89,7 +89,7 @@ def load(
         if isinstance(source, Checkpoint):
             catalog, label = source.catalog, ""  # ranks may load different views
         else:
-            store = open_store(source, storage_options, timeout)
+            store = open_store(source, storage_options, ranks.storage_timeout)
             catalog = checkpoints.open(store).catalog
             label = f"the checkpoint {catalog.identity}" if catalog.identity else store.url
         catalog = as_state_dicts(catalog, live.root)

@@ -56,10 +56,10 @@ def fetching(
     files = {run.file.url: run.file.size for run in {run.file: run for run in runs}.values()}
     message = (remote, digest_of(sorted(files)), sum(run.stop - run.start for run in runs), sum(files.values()))
     members, cached = operation.ask(message, cohorts, (tuple[bool, int, int, int], tuple[list[int], bool]))
-    group = None
+    group, prefix = None, f"{operation.id}/cohort{members[0]}"
     if len(members) > 1:
         ranks = operation.ranks
-        store = dist.PrefixStore(f"{operation.id}/cohort{members[0]}", ranks.store)
+        store = dist.PrefixStore(prefix, ranks.store)
         timeout = datetime.timedelta(seconds=min(ranks.timeout, _CONNECT_SECONDS))
         try:
             group = torch_private.gloo_group(store, members.index(ranks.rank), len(members), timeout)
@@ -69,7 +69,7 @@ def fetching(
     if group is None or not connected:
         yield lambda runs, progress: fetch(runs, progress, cached)
         return
-    cohort = _Cohort(group, datetime.timedelta(seconds=operation.ranks.timeout))
+    cohort = _Cohort(group, operation, f"{prefix}/arrivals")
     try:
         yield cohort.fetch
     except Exception:
@@ -80,9 +80,10 @@ def fetching(
 
 
 class _Cohort:
-    def __init__(self, group: Any, timeout: datetime.timedelta) -> None:
-        self._group, self._timeout = group, timeout
-        self._size = group.size()
+    def __init__(self, group: Any, operation: Operation, key: str) -> None:
+        self._group, self._operation, self._key = group, operation, key
+        self._timeout = datetime.timedelta(seconds=operation.ranks.timeout)
+        self._size, self._meetings = group.size(), 0
         self._broken = False
 
     def fetch(self, runs: Sequence[Run], progress: Progress) -> None:
@@ -107,6 +108,7 @@ class _Cohort:
         while not self._broken:
             with self._talking():
                 if all(wants is None for wants in self._gather(None)):
+                    self._operation.ranks.store.delete_key(self._key)
                     return
 
     @contextlib.contextmanager
@@ -118,7 +120,15 @@ class _Cohort:
             cause = str(error).partition("\n")[0]
             raise RankTimeoutError(f"a rank that shares its reads with this one is gone: {cause}") from error
 
+    def _meet(self) -> None:
+        """Wait for as long as some rank makes progress. Gloo's timeout would end a long read that goes well."""
+        store, self._meetings = self._operation.ranks.store, self._meetings + 1
+        store.add(self._key, 1)
+        if not self._operation.wait_until(lambda: store.add(self._key, 0) >= self._meetings * self._size):
+            raise RuntimeError(f"no rank made progress for {self._timeout.total_seconds():g} s")
+
     def _gather(self, wants: Wants | None) -> list[Wants | None]:
+        self._meet()
         data = bytearray(msgspec.msgpack.encode(wants))
         sizes = self._all_gather(torch.tensor([len(data)], device="cpu"))
         padded = torch.frombuffer(data.ljust(int(max(sizes))), dtype=torch.uint8)

@@ -42,11 +42,6 @@ class Operation:
         return self._side.id
 
     @property
-    def undecided(self) -> bool:
-        """Whether this rank gave up on a round whose outcome it never heard."""
-        return self._side.undecided
-
-    @property
     def on_progress(self) -> Callable[[int], object] | None:
         """Called now and then with the bytes that all ranks have passed to `beat`."""
         return self._side.on_progress

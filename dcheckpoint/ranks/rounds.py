@@ -41,7 +41,6 @@ class Side:
         self.id = secrets.token_hex(6) if ranks.rank == 0 else ""
         self.round = 0
         self.over = False
-        self.undecided = False
         self.pulse = min(0.5, ranks.timeout / 8) * max(1, ranks.size / 1024)
         self.on_progress: Callable[[int], object] | None = None
 
@@ -243,7 +242,7 @@ class Follower(Side):
 
     def _send(self, letter: Letter, last: bool) -> msgspec.Raw:
         store, reply_key = self.ranks.store, self._reply_key(self._token)
-        self.undecided, self._last = True, last
+        self._last = last
         for expired in self.watch(self.ranks.timeout + 2 * self.pulse, "work", "alive"):
             current = self.id if self.round else peek(store, "current")
             if self._posted and store.check([reply_key]):
@@ -256,7 +255,7 @@ class Follower(Side):
                 raise self._give_up()
         answer, keys = opened(store, reply_key, store.get(reply_key))
         keys, self._posted = keys + self._posted, []
-        self.undecided, self.over = False, last or answer.error is not None
+        self.over = last or answer.error is not None
         self.round += 1
         remove(store, keys)
         if answer.awaited:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from dcheckpoint.errors import CheckpointError
 from dcheckpoint.formats.catalog import Computed, StoredTensor
 from dcheckpoint.reading.fetch import fetch
 from dcheckpoint.reading.runs import Request, Run, plan_runs
@@ -47,7 +48,10 @@ def read_box(tensor: StoredTensor, box: Box | None = None) -> torch.Tensor:
 
 
 def _request(tensor: StoredTensor, box: Box) -> Request:
-    return Request(tensor, box, torch.empty(box.shape, dtype=tensor.dtype, device="cpu"))
+    try:
+        return Request(tensor, box, torch.empty(box.shape, dtype=tensor.dtype, device="cpu"))
+    except (RuntimeError, TypeError) as error:
+        raise CheckpointError(f"no memory for a tensor of shape {list(box.shape)}") from error
 
 
 def _batches(requests: Sequence[Request]) -> Iterator[list[_Slab]]:

@@ -9,7 +9,7 @@ import torch
 from dcheckpoint.errors import DamagedError
 from dcheckpoint.formats.catalog import Boxed, DataFile, Extent, StoredTensor
 from dcheckpoint.memory import is_raw
-from dcheckpoint.sharding.box import Box, Shape, flat_boxes, is_dense, strides_of
+from dcheckpoint.sharding.box import Box, Shape, cover_fault, flat_boxes, is_dense, strides_of
 from dcheckpoint.storage import ALIGNMENT
 from dcheckpoint.threads import run_all
 
@@ -96,8 +96,9 @@ def plan_runs(requests: Sequence[Request]) -> list[Run]:
     run_all(indexes, lambda index, _: index.load(), _INDEX_READERS)
     copies: dict[DataFile, list[Copy]] = {}
     overlaps: dict[tuple[Box, Shape | None, Box], _Overlap | None] = {}
+    covers: set[tuple[int, ...]] = set()
     for tensor, box, into in boxed:
-        dtype, found = tensor.dtype, 0
+        dtype, found, parts = tensor.dtype, 0, []
         size, raw = dtype.itemsize, into.dtype == dtype and is_raw(into)
         for extent in tensor.extents(box):
             key = (extent.box, extent.strides, box)
@@ -107,6 +108,7 @@ def plan_runs(requests: Sequence[Request]) -> list[Run]:
                 overlap = overlaps[key] = _overlap(extent, box)
             if overlap is not None:
                 found += overlap.numel
+                parts.append(overlap.part)
                 start = extent.start + overlap.skip * size
                 stop = start + overlap.span * size
                 if raw and overlap.at is not None:
@@ -119,6 +121,10 @@ def plan_runs(requests: Sequence[Request]) -> list[Run]:
                 f"the checkpoint is damaged: it holds {found} of the {box.numel} elements at {box} of a tensor "
                 f"of shape {list(tensor.shape)}"
             )
+        if len(parts) > 1 and (cover := tuple(map(id, parts))) not in covers:  # `overlaps` keeps the parts alive
+            if fault := cover_fault(box.shape, parts):
+                raise DamagedError(f"the checkpoint is damaged: in {box} of a tensor, {fault}")
+            covers.add(cover)
     return [run for file, wanted in copies.items() for run in _coalesce(file, wanted)]
 
 

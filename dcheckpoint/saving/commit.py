@@ -92,8 +92,9 @@ def _remove_replaced(store: Store, current: str, replaced: str | None) -> None:
         found = [(entry, match["id"]) for entry in store.list() if (match := DATA_FILE.fullmatch(entry.name))]
         active = {save for entry, save in found if not 0 < entry.modified < old} - {replaced} | {current}
         store.delete([entry.name for entry, save in found if save not in active])
+        store.tidy(before=old)
     except CheckpointError as error:
-        log.warning("the checkpoint is saved, but the files of the one that it replaced remain: %s", error)
+        log.warning("the checkpoint is saved, but files of earlier saves remain: %s", error)
 
 
 def discard(store: Store, files: Sequence[str]) -> None:

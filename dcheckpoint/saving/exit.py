@@ -2,7 +2,9 @@
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  (its exit hook has to be registered first, so that it runs last)
+import contextlib
 import logging
+import multiprocessing
 import os
 import sys
 import threading
@@ -23,7 +25,13 @@ def before_exit(callback: Callable[[], object]) -> Callable[[], object]:
     return lambda: _callbacks.pop(key, None)
 
 
+def has_ended() -> bool:
+    """Whether the main thread has ended, so that a new callback might never run."""
+    return not threading.main_thread().is_alive()
+
+
 def _run_callbacks() -> None:
+    failed = False
     while _callbacks:
         owner, callback = _callbacks.popitem()[1]
         try:
@@ -31,14 +39,19 @@ def _run_callbacks() -> None:
                 callback()
         except BaseException as error:
             log.error("the program ended with a checkpoint unfinished: %s", error or type(error).__name__)
-            atexit.register(_fail)
+            failed = True
+    if failed and multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
+        _fail(run_handlers=False)  # a forked child leaves without its exit handlers, which are its parent's
+    elif failed:
+        atexit.register(_fail, run_handlers=True)
 
 
-def _fail() -> None:
+def _fail(run_handlers: bool) -> None:
     """An exit handler cannot set the status in any other way."""
     atexit.unregister(_fail)
     try:
-        atexit._run_exitfuncs()
+        if run_handlers:
+            atexit._run_exitfuncs()
         logging.shutdown()
         sys.stdout.flush()
         sys.stderr.flush()
@@ -46,4 +59,5 @@ def _fail() -> None:
         os._exit(1)
 
 
-threading._register_atexit(_run_callbacks)  # type: ignore[attr-defined]
+with contextlib.suppress(RuntimeError):  # imported by an exit handler, when `has_ended` holds already
+    threading._register_atexit(_run_callbacks)  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """One save from its snapshot to its commit: the part that can run in the background."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -54,8 +54,8 @@ class Job:
     _tables: Tables = field(default_factory=Tables)
     _total: int = 0
 
-    def finish(self, snapshot: Snapshot) -> SaveReport:
-        """Write and commit, inside a block of the operation."""
+    def finish(self, snapshot: Snapshot, confirm: Callable[[], None] = lambda: None) -> SaveReport:
+        """Write and commit, inside a block of the operation. `confirm` runs in between, and may refuse."""
         operation, store = self.operation, self.store
         claims, lists = claims_of(self.values)
         size = sum(file.file.size for file in snapshot.files)
@@ -73,6 +73,7 @@ class Job:
             operation.on_progress = progress.reach
             try:
                 entries = self._write([file.file for file in files], images, snapshot.for_cuda)
+                confirm()
                 written = [(entry, file.first, file.last) for entry, file in zip(entries, files, strict=True)]
                 operation.agree(
                     written, lambda each: built.append(self._check(snapshot, each)), (list[commit.Written], None)

@@ -36,15 +36,17 @@ class Overlap:
                     self.locals.append(local.clone())
         cuda = [device for device in devices_of(self.locals) if device.type == "cuda"]
         self._ready = {device: torch.cuda.current_stream(device).record_event() for device in cuda}
-        self._copied = threading.Event()
+        self._copied, self._lock = threading.Event(), threading.Lock()
+        self._changed: dict[str, None] = {}
         self._hooks = [node.optimizer.register_step_pre_hook(self._wait) for node in live.optimizers]
 
     def _wait(self, *step: object) -> None:
         self._copied.wait()
+        self.stop_watching()
 
     @contextlib.contextmanager
     def copying(self) -> Iterator[None]:
-        """Around the copy, on its thread: work goes to side streams, and a write meanwhile fails the save."""
+        """Around the copy, on its thread: work goes to side streams."""
         try:
             with contextlib.ExitStack() as streams:
                 for device, ready in self._ready.items():
@@ -52,18 +54,30 @@ class Overlap:
                     side.wait_event(ready)
                     streams.enter_context(torch.cuda.stream(side))
                 yield
-            version_of = torch_private.version_of
-            changed = {name: None for name, tensor, version in self._watched if version_of(tensor) != version}
         finally:
             self.release()
-        if changed:
+
+    def stop_watching(self) -> None:
+        """Note the writes so far. Later ones, such as the step's own, cannot reach the copy."""
+        version_of = torch_private.version_of
+        with self._lock:
+            watched, self._watched = self._watched, []
+            self._changed |= {name: None for name, tensor, version in watched if version_of(tensor) != version}
+
+    def confirm(self) -> None:
+        """Refuse the copy if anything wrote before the next step, or before now if that has not begun.
+
+        A write only counts once it has ended, so right after the copy one might still be under way.
+        """
+        self.stop_watching()
+        if self._changed:
             raise CheckpointError(
-                f"{some(changed)} changed before the save had copied it, and not by an optimizer's step. "
+                f"{some(self._changed)} changed during the save, and not by an optimizer's step. "
                 "Nothing was saved. Turn overlap off, or wait for the save before such a write"
             )
 
     def release(self) -> None:
-        self.locals, self._watched = [], []
+        self.locals = []
         self._copied.set()
 
     def remove_hooks(self) -> None:

@@ -12,6 +12,7 @@ from dcheckpoint.memory import wait_for
 from dcheckpoint.ranks import Operation, Ranks
 from dcheckpoint.saving.agreement import Agreement
 from dcheckpoint.saving.describe import Signature, signature_of
+from dcheckpoint.saving.exit import has_ended
 from dcheckpoint.saving.files import DEFAULT_SHARD_SIZE
 from dcheckpoint.saving.hooks import SaveHooks
 from dcheckpoint.saving.job import Job, SaveReport, Snapshot
@@ -54,7 +55,7 @@ class Saver:
         overlap: bool = False,
     ) -> None:
         self._cap, self._namer = parse_size(max_shard_size), Namer(layout)
-        self._storage_options, self._timeout, self._overlaps = storage_options, timeout, overlap
+        self._storage_options, self._overlaps = storage_options, overlap
         self.ranks = Ranks(group, timeout)
         self._agreement, self._snapshots = Agreement(self._cap), Snapshots()
         self._pending: PendingSave | None = None
@@ -72,10 +73,12 @@ class Saver:
         self, state: Any, path: Path, *, overwrite: bool = False, blocking: bool = False, hooks: SaveHooks | None = None
     ) -> Future[SaveReport]:
         started = time.perf_counter()
+        too_late = has_ended()  # nothing would wait for a thread, or see its failure
+        blocking = blocking or too_late
         operation = self.ranks.begin(_label(path))
         with operation:
             self._settle()
-            store = open_store(path, self._storage_options, self._timeout)
+            store = open_store(path, self._storage_options, self.ranks.storage_timeout)
             live = walk(state, self._namer)
             tensors = live.entries.tensors
             signature = signature_of(tensors)
@@ -88,6 +91,7 @@ class Saver:
                     operation.meet()
                 except BaseException:
                     self._overlap.release()
+                    self._overlap.stop_watching()
                     raise
                 rest = partial(self._copy_meanwhile, job, self._overlap, tensors, signature)
             else:
@@ -99,13 +103,18 @@ class Saver:
             pending.run()
         else:
             pending.start()
+        if too_late:
+            pending.settle()
         return pending
 
     def _copy_meanwhile(self, job: Job, overlap: Overlap, tensors: list[Held], signature: Signature) -> SaveReport:
-        with overlap.copying():
-            snapshot = self._snapshot(job.operation, tensors, overlap.locals, signature, blocking=False)
-        tensors.clear()
-        return job.finish(snapshot)
+        try:
+            with overlap.copying():
+                snapshot = self._snapshot(job.operation, tensors, overlap.locals, signature, blocking=False)
+            tensors.clear()
+            return job.finish(snapshot, overlap.confirm)
+        finally:
+            overlap.stop_watching()
 
     def _snapshot(
         self, operation: Operation, tensors: list[Held], locals_: list[Any], signature: Signature, blocking: bool

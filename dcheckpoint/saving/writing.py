@@ -15,6 +15,7 @@ Fill = Callable[[Buffer, int, int, int], None]
 """`fill(buffer, shift, start, stop)` puts each byte `n` of a file, from `start` to `stop`, at `n + shift`."""
 
 _HASHED_AT_ONCE = 8 * MIB
+_RING_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,8 @@ def _each_part(
 ) -> list[str]:
     ring: dict[int, Buffer] = {}
     largest = max((file.parts[0][1] for file in files), default=0)
+    if any(callable(file.image.source) for file in files):
+        workers = min(workers, max(1, _RING_BYTES // max(largest, 1)))
     causes: list[BaseException] = []
 
     def work(job: tuple[_File, int, int], worker: int) -> None:

@@ -76,7 +76,7 @@ _EXTENSIONS: list[tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = [
     (set, _in_order, set),
     (frozenset, _in_order, frozenset),
     (complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
-    (bytearray, bytes, lambda data: bytearray(memoryview(data))),
+    (bytearray, bytes, bytearray),
     (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
     (collections.OrderedDict, dict, collections.OrderedDict),
     (collections.Counter, dict, collections.Counter),
@@ -93,10 +93,23 @@ _EXTENSIONS: list[tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = [
     (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     (datetime.timedelta, lambda t: [t.days, t.seconds, t.microseconds], lambda p: datetime.timedelta(*p)),
     (decimal.Decimal, str, decimal.Decimal),
-    (fractions.Fraction, lambda f: [f.numerator, f.denominator], lambda p: fractions.Fraction(p[0], p[1])),
+    (fractions.Fraction, lambda f: [f.numerator, f.denominator], lambda p: fractions.Fraction(*p)),
     (argparse.Namespace, vars, lambda fields: argparse.Namespace(**fields)),
     (types.SimpleNamespace, vars, lambda fields: types.SimpleNamespace(**fields)),
 ]
+# What each must hold. A constructor that got a range or an empty array instead could make any size of it.
+_PAYLOADS: dict[type, Any] = {
+    **dict.fromkeys((tuple, set, frozenset, torch.Size), list),
+    **dict.fromkeys((collections.OrderedDict, collections.Counter, argparse.Namespace, types.SimpleNamespace), dict),
+    **dict.fromkeys((np.ndarray, np.generic), tuple[str | list[Any], list[int], bytes]),
+    **dict.fromkeys((range, datetime.timedelta), tuple[int, int, int]),
+    complex: tuple[float, float],
+    bytearray: bytes,
+    collections.defaultdict: tuple[str | None, dict],
+    collections.deque: tuple[list, int | None],
+    torch.Tensor: tuple[Any, list[int], bytes],
+    fractions.Fraction: tuple[int, int],
+}
 _CODES = {kind: code for code, (kind, _, _) in enumerate(_EXTENSIONS)}
 
 
@@ -156,9 +169,12 @@ def decode(data: bytes | memoryview, name: str) -> Any:
     def unpack(packed: bytes | memoryview, depth: int) -> Any:
         if depth > MAX_DEPTH + 1:
             raise ValueError(f"more than {MAX_DEPTH} levels")
-        return msgspec.msgpack.decode(
-            packed, ext_hook=lambda code, inner: _EXTENSIONS[code][2](unpack(inner, depth + 1))
-        )
+
+        def build(code: int, inner: memoryview) -> Any:
+            kind, _, make = _EXTENSIONS[code]
+            return make(msgspec.convert(unpack(inner, depth + 1), _PAYLOADS.get(kind, str), builtin_types=[bytes]))
+
+        return msgspec.msgpack.decode(packed, ext_hook=build)
 
     try:
         return unpack(data, 0)

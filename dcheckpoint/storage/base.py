@@ -6,6 +6,7 @@ there, `ExistsError` when an exclusive create loses, `DamagedError` for a read p
 holds a credential. Everything here may be called from any thread.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -148,9 +149,10 @@ class Store(ABC):
         """Remove files, durably. One that is gone already is no error; any other failure is."""
 
     @abstractmethod
-    def tidy(self) -> None:
+    def tidy(self, before: float = math.inf) -> None:
         """Clear what dead writers left in this folder beside files: unfinished uploads and temporary
-        files of `put`. Then remove the folder if it is empty. Only for a folder that nobody writes to.
+        files of `put`. Then remove the folder if it is empty. Only for a folder that nobody writes to,
+        unless `before` is given: what is newer than that time then stays.
 
         What is being written in the folders below it is left alone.
         """

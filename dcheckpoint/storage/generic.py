@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import posixpath
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -168,9 +169,9 @@ class GenericStore(Store):
         for name in names:
             self.run("delete", name, _remove)
 
-    def tidy(self) -> None:
+    def tidy(self, before: float = math.inf) -> None:
         entries = self.run("list", "", _listing)
-        self.delete([entry.name for entry in entries if is_temporary(entry.name)])
+        self.delete([entry.name for entry in entries if is_temporary(entry.name) and entry.modified < before])
         if not self.list(recursive=True):
             for entry in entries:
                 if entry.is_folder:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 import stat
 from collections.abc import Collection, Iterator
@@ -129,10 +130,10 @@ class LocalStore(Store):
         if failures:
             raise StorageError(f"Cannot delete from {self.url}: {some(failures)}")
 
-    def tidy(self) -> None:
+    def tidy(self, before: float = math.inf) -> None:
         with posix.explained("tidy", self.url):
-            names = _names(self.url)
-        self.delete([name for name in names if is_temporary(name)])
+            left = [_entry(self.where(name), name) for name in _names(self.url) if is_temporary(name)]
+        self.delete([entry.name for entry in left if entry and entry.modified < before])
         with posix.explained("remove", self.url):
             if _holds_only_folders(self.url):
                 for folder, _, _ in os.walk(self.url, topdown=False):

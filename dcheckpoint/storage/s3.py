@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -196,11 +197,12 @@ class S3Store(Store):
         if failures:
             raise StorageError(f"Cannot delete from {self.url}: {some(sorted(failures))}")
 
-    def tidy(self) -> None:
+    def tidy(self, before: float = math.inf) -> None:
         try:
             for upload in [*self._uploads(self._prefix)]:
                 name = upload["Key"][len(self._prefix) :]
-                if upload["Key"].startswith(self._prefix) and "/" not in name:
+                here = upload["Key"].startswith(self._prefix) and "/" not in name
+                if here and _modified(upload, "Initiated") < before:
                     self._abort(name, upload["UploadId"])
         except Refusal as refusal:
             # Many policies let a job write objects but not see uploads. Its retention must still work.
@@ -228,5 +230,5 @@ class S3Store(Store):
             params |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
 
-def _modified(item: dict[str, Any]) -> float:
-    return item["LastModified"].timestamp() if "LastModified" in item else 0.0
+def _modified(item: dict[str, Any], field: str = "LastModified") -> float:
+    return item[field].timestamp() if field in item else 0.0
