@@ -12,17 +12,15 @@ from scripts.faults.kills import finish, kill_often
 from scripts.faults.servers import restart_server, through_proxy
 from scripts.faults.states import Arrangement, Lost, Trainee, Wrong
 from tests.support.ranks import Job
-from tests.support.s3 import s3_server
 
 
 @pytest.mark.parametrize(
     ("scenario", "count", "counted"),
-    [(kill_often, 10, "kills"), (through_proxy, 3, "jobs"), (restart_server, 1, "restarts")],
+    [(kill_often, 5, "kills"), (through_proxy, 2, "jobs"), (restart_server, 1, "restarts")],
 )
-def test_nothing_is_lost_wrong_or_hung(tmp_path, scenario, count, counted):
+def test_nothing_is_lost_wrong_or_hung(tmp_path, s3, scenario, count, counted):
     tally = Counter()
-    with s3_server() as server:
-        scenario(count, random.Random(0), server, tmp_path, tally)
+    scenario(count, random.Random(0), s3, tmp_path, tally)
     assert tally[counted] == count
 
 

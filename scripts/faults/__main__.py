@@ -14,13 +14,14 @@ from pathlib import Path
 
 from scripts.faults.kills import kill_often
 from scripts.faults.nodes import lose_node
-from scripts.faults.servers import long_listing, restart_server, through_proxy
+from scripts.faults.servers import long_listing, outage, restart_server, through_proxy
 from scripts.faults.soak import soak
 from tests.support.s3 import s3_server
 
 SCENARIOS = {
     "kills": (kill_often, 1000),
     "proxy": (through_proxy, 30),
+    "outages": (outage, 8),
     "restarts": (restart_server, 10),
     "listing": (long_listing, 1500),
     "nodes": (lose_node, 2),

@@ -7,14 +7,19 @@ import os
 import random
 import shutil
 import signal
+import sys
+import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import dcheckpoint as dc
+from dcheckpoint.manager import retention
 from dcheckpoint.manager.steps import survey
 from dcheckpoint.storage import open_store
 from scripts.faults.jobs import PATIENCE, Run, live
@@ -25,6 +30,9 @@ from tests.support.s3 import Server
 KILLS_PER_RUN = 20
 LONE_SHARE, LONE_TIMEOUT = 0.04, 2
 """The share of kills that take one rank only, and the `timeout` after which the others must give up."""
+
+AMBUSH_SHARE = 0.2
+"""The share of a manager's kills that wait for a removal, which is too brief to be hit by chance."""
 
 ACTIVITIES = {
     "restoring": ("manager/restoring.py", "loading/loader.py"),
@@ -86,10 +94,26 @@ def _torment(run: Run, kills: int, draw: random.Random, tally: Counter[str]) -> 
         tally["resumed from the archive alone"] += 1
 
 
-def _victim(rank: int, run: Run, number: int, arrangement: Arrangement, may_fail: bool) -> None:
+def _ambush(delay: float) -> None:
+    """End this process `delay` seconds after one of its threads is seen removing a step."""
+
+    def removing(top: FrameType) -> bool:
+        return any(frame.f_code is retention.remove.__code__ for frame, _ in traceback.walk_stack(top))
+
+    while not any(map(removing, sys._current_frames().values())):
+        time.sleep(0.0005)
+    time.sleep(delay)
+    os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def _victim(
+    rank: int, run: Run, number: int, arrangement: Arrangement, may_fail: bool, ambush: float | None = None
+) -> None:
     with run.diary.with_name(f"stacks-{rank}").open("w") as stacks:
         # SIGUSR1 still ends the process with no clean-up, as SIGKILL does, but shows where its threads were.
         faulthandler.register(signal.SIGUSR1, stacks, chain=True)
+        if rank == 0 and ambush is not None:
+            threading.Thread(target=_ambush, args=(ambush,), daemon=True).start()
         try:
             live(rank, run, number, arrangement, None)
         except Exception as error:
@@ -120,14 +144,18 @@ def _start(run: Run, number: int, arrangement: Arrangement, draw: random.Random,
 
 def _kill_all(run: Run, number: int, arrangement: Arrangement, draw: random.Random) -> list[str]:
     """Gives what the first rank was doing."""
-    job = _start(run, number, arrangement, draw, may_fail=False)
-    first, *others = job.processes
-    os.kill(first.pid, signal.SIGUSR1)
-    for process in others:
-        process.kill()
-    first.join(5)
+    if run.overwrites or draw.random() >= AMBUSH_SHARE:
+        job = _start(run, number, arrangement, draw, may_fail=False)
+        os.kill(job.processes[0].pid, signal.SIGUSR1)
+        for process in job.processes[1:]:
+            process.kill()
+    else:
+        delay = draw.random() * (0.02 if run.root.startswith("s3:") else 0.001)
+        job = Job(arrangement.world, _victim, run, number, arrangement, False, delay)
+    job.processes[0].join(PATIENCE)
+    if not (stacks := run.diary.with_name("stacks-0").read_text()):  # it failed or hung before the signal
+        finish(job, patience=1)
     job.kill()
-    stacks = run.diary.with_name("stacks-0").read_text()
     doing = [activity for activity, files in ACTIVITIES.items() if any(file in stacks for file in files)]
     return [f"while {'overwriting' if run.overwrites and activity == 'saving' else activity}" for activity in doing]
 

@@ -1,5 +1,6 @@
 """Jobs whose S3 server misbehaves. Passing faults must be ridden out, and lasting ones must be a clear error."""
 
+import itertools
 import random
 import time
 from collections import Counter
@@ -16,12 +17,13 @@ from tests.support.ranks import Job
 from tests.support.s3 import Server
 
 PASSING = {"500": 0.03, "503": 0.03, "reset": 0.03, "short": 0.03, "drop": 0.03}
+LASTING = ("500", "reset", "stall", "drop")
 MULTIPART_WIDTH = 24_000
 """Makes a state of 58 MB, whose files go up in several parts."""
 
 
 def through_proxy(count: int, draw: random.Random, server: Server, scratch: Path, tally: Counter[str]) -> None:
-    """`count` jobs through a proxy that fails 15% of requests, and then jobs for which it fails them all."""
+    """`count` jobs through a proxy that fails 15% of requests."""
     bucket = server.new_bucket()
     runs = [
         Run(f"{bucket}/managed", scratch / "proxy-managed"),
@@ -38,20 +40,26 @@ def through_proxy(count: int, draw: random.Random, server: Server, scratch: Path
         counts = proxy.counts()
         tally.update({"requests": counts["requests"], **{f"faults: {fault}": counts[fault] for fault in PASSING}})
 
-        for number, fault in enumerate(("500", "reset", "stall"), count):
-            proxy.heal()
-            run, arrangement = replace(runs[0], options=proxy.options, timeout=4), another(draw, arrangement)
-            job = Job(arrangement.world, _storage_error, run, number, arrangement)
+
+def outage(count: int, draw: random.Random, server: Server, scratch: Path, tally: Counter[str]) -> None:
+    """`count` jobs whose server fails for good at a random moment."""
+    bucket, arrangement = server.new_bucket(), None
+    run = Run(f"{bucket}/run", scratch / "outages", options=server.options, width=MULTIPART_WIDTH)
+    for number, fault in zip(range(count), itertools.cycle(LASTING)):
+        arrangement = another(draw, arrangement)
+        with Proxy(server.endpoint) as proxy:
+            job = Job(arrangement.world, _fail, replace(run, options=proxy.options, timeout=4), number, arrangement)
             run.await_event("finished", number)
+            time.sleep(draw.random() * 0.8)
             proxy.faults = {fault: 1.0}
             for message in finish(job):
                 if bucket not in message:
                     raise Violation(f"the error for a lasting {fault} does not name the place: {message}")
-            replace(run, options=server.options).audit(everything=True)
-            tally["lasting faults named"] += 1
+        run.audit(everything=True)
+        tally[f"clear errors for: {fault}"] += 1
 
 
-def _storage_error(rank: int, run: Run, number: int, arrangement: Arrangement) -> str:
+def _fail(rank: int, run: Run, number: int, arrangement: Arrangement) -> str:
     try:
         live(rank, run, number, arrangement, None)
     except StorageError as error:
