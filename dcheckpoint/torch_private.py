@@ -9,6 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+EXTRA_STATE = "_extra_state"
+"""The last level of the key under which a state dict has a module's extra state."""
+
+INNER_SCHEDULERS = "_schedulers"
+PER_GROUP_LISTS = frozenset({"_last_lr"})
+OTHER_LISTS = frozenset({INNER_SCHEDULERS, "_milestones", "_schedule_phases"})
+"""Keys of the state dicts of torch's schedulers."""
+
 
 def imported(module: str, name: str) -> Any:
     """A class of torch's, or an empty tuple if its module was never imported, in which case nothing is one."""
@@ -56,6 +64,11 @@ def wrapped_child(module: nn.Module) -> str | None:
         if isinstance(module, imported(where, name)):
             return attribute
     return None
+
+
+def hides_its_level(attribute: str) -> bool:
+    """Whether the wrapper with this attribute leaves it out of its state dict's keys."""
+    return attribute.endswith("_wrapped_module")
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:

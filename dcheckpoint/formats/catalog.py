@@ -10,6 +10,7 @@ import msgspec
 import torch
 
 from dcheckpoint.sharding.box import Box, Shape
+from dcheckpoint.sharding.parting import Parting
 from dcheckpoint.state.roles import Role
 from dcheckpoint.storage import Reader, Store
 
@@ -69,6 +70,10 @@ class StoredTensor(ABC):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def parting(self) -> Parting | None:
+        """How the saving ranks had cut it, for a format that has no files by tensor-parallel rank."""
+        return None
 
 
 class Boxed(StoredTensor):

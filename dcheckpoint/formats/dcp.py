@@ -11,6 +11,7 @@ from dcheckpoint.formats.source import Folder, Span, parsing, refuse_pointer
 from dcheckpoint.formats.trees import catalog_of_tree
 from dcheckpoint.formats.views import DTYPES, SIZE_CALLS, sizes
 from dcheckpoint.sharding.box import Box, Shape, cover_fault
+from dcheckpoint.sharding.parting import Parting, parting_of_chunks
 from dcheckpoint.state.values import MAX_DEPTH
 
 FORMAT = "dcp"
@@ -34,8 +35,7 @@ class _Tensor(Boxed):
 
     def _check(self) -> list[tuple[Box, Item]]:
         with parsing(self._name):
-            boxes = tuple(Box(sizes(c.state["offsets"]), sizes(c.state["sizes"])) for c in self._said)
-            boxes = tuple(box for box in boxes if 0 not in box.shape)
+            boxes = tuple(box for box in self._boxes() if 0 not in box.shape)
             if (self.shape, boxes) not in self._sound:
                 cut = {dim for box in boxes for dim, length in enumerate(box.shape) if length != self.shape[dim]}
                 fault = "it is cut too often" if len(cut) > _MOST_CUT_DIMENSIONS else cover_fault(self.shape, boxes)
@@ -44,6 +44,13 @@ class _Tensor(Boxed):
                 self._sound.add((self.shape, boxes))
             only = self._items.get(None) if len(boxes) == 1 else None
             return [(box, only or self._items[box.offset]) for box in boxes]
+
+    def parting(self) -> Parting | None:
+        with parsing(self._name):
+            return parting_of_chunks(self.shape, self._boxes())
+
+    def _boxes(self) -> tuple[Box, ...]:
+        return tuple(Box(sizes(c.state["offsets"]), sizes(c.state["sizes"])) for c in self._said)
 
     def _reached(self, box: Box) -> Iterator[tuple[Box, Item]]:
         if self._chunks is None:

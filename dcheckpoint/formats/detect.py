@@ -20,6 +20,9 @@ _MARKS = {
     "deepspeed": re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt"),
     "megatron": re.compile(r"mp_rank_\d+(_\d+)*"),
 }
+BY_TP_RANK = frozenset(_MARKS) - {"dcp"}
+"""The formats that have files for each tensor-parallel rank. The others give whole tensors whatever `tp_rank` is."""
+
 _DEEPSPEED_TRACKER, _MEGATRON_TRACKER = "latest", "latest_checkpointed_iteration.txt"
 _STAND_FOR_FOLDER = (manifest.NAME, ".metadata", "global_meta.bin", _MEGATRON_TRACKER)
 
@@ -32,7 +35,7 @@ def open_catalog(store: Store, tp_rank: int | None = None, splits: Splits | None
     _check_arguments(tp_rank, splits)
     fault: DamagedError | None = None
     try:
-        return _unsplit(native.catalog_of(store, manifest.read(store)), tp_rank)
+        return native.catalog_of(store, manifest.read(store))
     except NotFoundError:
         pass
     except DamagedError as error:  # other tools have a manifest.json too
@@ -60,15 +63,6 @@ def _check_arguments(tp_rank: object, splits: object) -> None:
         raise CheckpointError(f"splits must map patterns to a dimension, or to None for a replica, not {splits!r}")
 
 
-def _unsplit(catalog: Catalog, tp_rank: int | None) -> Catalog:
-    if tp_rank is not None and (tp_rank > 0 or catalog.world_size > 1):
-        raise CheckpointError(
-            f"tp_rank={tp_rank} does not apply to {catalog.store.url}: the {catalog.format} format records whole "
-            "tensors, and no tensor-parallel ranks. Open it without tp_rank, and load a rank's part with a Layout"
-        )
-    return catalog
-
-
 def _from_file(path: Store, tp_rank: int | None, splits: Splits | None) -> Catalog:
     from dcheckpoint.formats import hf
 
@@ -80,7 +74,7 @@ def _from_file(path: Store, tp_rank: int | None, splits: Splits | None) -> Catal
         raise NotFoundError(f"{path.url} does not exist")
     if name in _STAND_FOR_FOLDER:
         return open_catalog(store, tp_rank, splits)
-    return _unsplit(hf.catalog_of_file(DataFile(store, name, entry.size)), tp_rank)
+    return hf.catalog_of_file(DataFile(store, name, entry.size))
 
 
 def _follow_tracker(folder: Folder) -> Folder:
@@ -110,7 +104,7 @@ def _from_folder(folder: Folder, tp_rank: int | None, splits: Splits) -> Catalog
             if any(map(mark.fullmatch, (*folder.files, *folder.folders))):
                 return _from_ranks(module, folder, tp_rank, splits)
         name = hf.other_file(folder)
-    return _unsplit(hf.catalog_of(folder, name), tp_rank) if name else None
+    return hf.catalog_of(folder, name) if name else None
 
 
 def _from_ranks(module: str, folder: Folder, tp_rank: int | None, splits: Splits) -> Catalog:
@@ -118,9 +112,5 @@ def _from_ranks(module: str, folder: Folder, tp_rank: int | None, splits: Splits
     if module == "dcp" and ".metadata" not in folder.files:
         raise NotFoundError(f"{folder.url} holds an unfinished DCP save: it has data files, but no .metadata")
     with parsing(folder.url):
-        catalog: Catalog = (
-            _unsplit(reader.catalog_of(folder), tp_rank)
-            if module == "dcp"
-            else reader.catalog_of(folder, tp_rank, splits)
-        )
+        catalog: Catalog = reader.catalog_of(folder) if module == "dcp" else reader.catalog_of(folder, tp_rank, splits)
     return catalog

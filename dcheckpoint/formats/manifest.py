@@ -8,6 +8,7 @@ import xxhash
 
 from dcheckpoint.errors import CheckpointError, DamagedError
 from dcheckpoint.formats import name_patterns
+from dcheckpoint.sharding.parting import Parting
 from dcheckpoint.sharding.tiling import Tiling
 from dcheckpoint.sizes import GIB, MIB, format_size
 from dcheckpoint.state.roles import Role
@@ -68,6 +69,7 @@ class Tensors(msgspec.Struct, frozen=True, omit_defaults=True):
     differs: bool = False
     """Whether there are several owners. Each then wrote all that it held."""
     placements: tuple[int | None, ...] | None = None
+    parting: Parting | None = None
     patterns: _Patterns = []
 
 
@@ -194,6 +196,7 @@ def _is_sound(manifest: Manifest) -> bool:
         and all(tiling.is_sound() for tiling in tilings)
         and all(0 <= g.tiling < len(tilings) and has(g.writers, tilings[g.tiling].count) for g in manifest.tensors)
         and all(has(g.owners, manifest.world_size) and not (g.differs and g.owners is None) for g in manifest.tensors)
+        and all(g.parting.is_sound(tilings[g.tiling].shape) for g in manifest.tensors if g.parting)
         and all(g.names and has(g.owners, manifest.world_size) for g in manifest.values)
         and all(
             DATA_FILE.fullmatch(f.name(manifest.id))

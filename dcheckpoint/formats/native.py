@@ -12,6 +12,7 @@ from dcheckpoint.formats.catalog import Boxed, Catalog, Extent, StoredTensor, St
 from dcheckpoint.formats.manifest import VALUES, File, Manifest, Tensors, Values
 from dcheckpoint.formats.native_file import NativeFile
 from dcheckpoint.sharding.box import Box, Shape
+from dcheckpoint.sharding.parting import Parting
 from dcheckpoint.sizes import KIB, round_up
 from dcheckpoint.state import values
 from dcheckpoint.storage import Store
@@ -51,6 +52,9 @@ class _Tensor(Boxed):
         self._folder, self._group, self._name, self._number = folder, group, name, number
         self.shape = folder.manifest.tilings[group.tiling].shape
         self.dtype, self.role, self.placements = dtypes.BY_NAME[group.dtype], group.role, group.placements
+
+    def parting(self) -> Parting | None:
+        return self._group.parting
 
     def _candidates(self, box: Box) -> list[NativeFile]:
         return self._folder.files_for(self._group, box)

@@ -6,7 +6,8 @@ from typing import Any
 from dcheckpoint import names, torch_private
 from dcheckpoint.loading.placing import Placing
 from dcheckpoint.loading.published import declared_ties
-from dcheckpoint.loading.trees import Match, Within, create, match_subclass
+from dcheckpoint.loading.subclasses import match_subclass
+from dcheckpoint.loading.trees import Match, Within, create
 from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.state import modules, nodes
 from dcheckpoint.state.tensors import Held

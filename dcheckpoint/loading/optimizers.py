@@ -1,6 +1,6 @@
 """Matching an optimizer to a checkpoint. Its state is built from what is stored, and nothing calls `step`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from dcheckpoint import dtypes, names, torch_private
 from dcheckpoint.errors import MismatchError
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import StoredTensor
-from dcheckpoint.loading.trees import Match, Within, create, match_subclass, other_boxes
+from dcheckpoint.loading.subclasses import empty_state, match_subclass, other_boxes
+from dcheckpoint.loading.trees import Match, Within, create
 from dcheckpoint.loading.wanted import Target, Wanted, as_dtensor
 from dcheckpoint.sharding.specs import Flat
 from dcheckpoint.state import nodes
@@ -28,13 +29,9 @@ def stored_names(wanted: Wanted, node: nodes.Optimizer, entries: Entries) -> dic
     if node.name in catalog.by_position and list(map(len, positions)) == list(map(len, node.groups)):
         pairs = zip(node.groups, positions, strict=True)
         return {p.name: [top + name] for group, saved in pairs for p, name in zip(group, saved, strict=True)}
-    tied: dict[int, list[str]] = {}
-    if len(entries.by_identity) < sum(held.role not in MOMENTS | {Role.STATE} for held in entries.tensors):
-        for held in entries.tensors:
-            tied.setdefault(id(held.tensor), []).append(held.name)
     found = {}
     for parameter in (parameter for group in node.groups for parameter in group):
-        aliases = dict.fromkeys([parameter.held.name, *tied.get(id(parameter.held.tensor), ())])
+        aliases = dict.fromkeys([parameter.held.name, *entries.aliases.get(id(parameter.held.tensor), ())])
         listed = [top + name for name in aliases if top + name + names.OPTIONS in catalog.values]
         if not listed:
             twins = [n for name in aliases if name in catalog.tensors for n in stored.names_of(catalog.tensors[name])]
@@ -61,7 +58,7 @@ def match_optimizer(wanted: Wanted, node: nodes.Optimizer, entries: Entries, mat
             if builder.match_master(where[parameter.name]):
                 masters.add(id(parameter.tensor))
             if parameter.key is not None:
-                states[parameter.key] = (parameter.tensor, builder.match(where[parameter.name], match))
+                states[parameter.key] = (parameter.tensor, builder.match(where[parameter.name]))
     extra = {}
     if node.extra is not None:
         extra = match(node.extra, Within.OBJECT)
@@ -140,7 +137,7 @@ class _States:
             if not self._wanted.ignored(name) and (found := self._wanted.stored.tensor(name)) is not None:
                 self._wanted.twin(target, name, found)
 
-    def match(self, stored_as: list[str], match: Match) -> dict[Any, Any]:
+    def match(self, stored_as: list[str]) -> dict[Any, Any]:
         wanted, stored = self._wanted, self._wanted.stored
         live = {names.escape(key): (key, node) for key, node in self._parameter.states.items()}
         states = {}
@@ -150,6 +147,8 @@ class _States:
             listed = stored.catalog.tensors.get(name)
             if wanted.ignored(name) or (listed is not None and listed.role is Role.MASTER):
                 continue
+            if listed is None and not (isinstance(node, Held) and node.inner):
+                node = self._wrapper(name)
             if isinstance(node, Held) and node.inner is not None:
                 match_subclass(wanted, node, name)
                 states[key] = node.tensor
@@ -164,6 +163,14 @@ class _States:
             if wanted.ignored(f"{stored_as[0]}/{level}"):
                 states[key] = self._node.state["state"][self._parameter.key][key]
         return states
+
+    def _wrapper(self, name: str) -> Held | None:
+        like = self._like
+        local = empty_state(self._wanted, name, like, self._node.holder)
+        if local is None:
+            return None
+        tensor = as_dtensor(local, like.frame) if isinstance(like.frame, OnMesh) else local
+        return Entries(self._entries.namer).hold(name, tensor, Role.MOMENT, like.specs)
 
     def _tensor(self, name: str, key: Any, live: Held | None) -> Any:
         wanted, like = self._wanted, self._like
@@ -261,15 +268,22 @@ def _install(
             state = FullyShardedDataParallel.optim_state_dict_to_load(node.fsdp1, holder, state)
     holder.load_state_dict(state)
     for tensor, own in states.values() if node.fsdp1 is None else ():
-        for key, saved in own.items():
-            now = holder.state.get(tensor, {}).get(key)
-            if (
-                torch.is_tensor(now)
-                and torch.is_tensor(saved)
-                and now.dtype != saved.dtype
-                and now.shape == saved.shape
-            ):
-                holder.state[tensor][key] = saved
+        _restore_dtypes(holder.state.get(tensor), own)
+
+
+def _restore_dtypes(now: Any, saved: Any) -> None:
+    """Undo the casts of torch's `load_state_dict`, wherever the states kept their structure."""
+    if isinstance(now, dict) and isinstance(saved, dict):
+        keys: Iterable[Any] = now.keys() & saved.keys()
+    elif isinstance(now, list) and isinstance(saved, list) and len(now) == len(saved):
+        keys = range(len(now))
+    else:
+        return
+    for key in keys:
+        if not (torch.is_tensor(now[key]) and torch.is_tensor(saved[key])):
+            _restore_dtypes(now[key], saved[key])
+        elif now[key].dtype != saved[key].dtype and now[key].shape == saved[key].shape:
+            now[key] = saved[key]
 
 
 def _option(live: Any, saved: Any) -> Any:

@@ -1,16 +1,19 @@
 """Matching tensors, plain values and containers to a checkpoint, in the structure that was saved."""
 
 import collections
-import contextlib
 import copy
 import enum
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
+import torch
+
 from dcheckpoint import names
 from dcheckpoint.errors import MismatchError
+from dcheckpoint.formats import native
+from dcheckpoint.loading.subclasses import match_subclass
 from dcheckpoint.loading.wanted import Wanted
-from dcheckpoint.state import nodes
+from dcheckpoint.state import nodes, values
 from dcheckpoint.state.tensors import Held
 
 
@@ -59,32 +62,6 @@ def match_tensor(wanted: Wanted, held: Held, within: Within) -> Any:
     return held.tensor
 
 
-def match_subclass(wanted: Wanted, outer: Held, stored_as: str = "") -> None:
-    """Load the tensors inside a wrapper subclass, if it is the kind that was saved."""
-    stored, name = wanted.stored, stored_as or outer.name
-    note = stored.catalog.values.get(name + names.SUBCLASS)
-    if (note and note.read()) != outer.meaning and stored.has(name):
-        saved = note.read() if note else "a plain tensor"
-        raise MismatchError(f"{name} was saved as {saved}, and is {outer.meaning or 'a plain tensor'} here")
-    for inner in outer.inner or ():
-        entry = name + inner.name.removeprefix(outer.name)
-        if inner.inner is not None:
-            match_subclass(wanted, inner, entry)
-        elif (found := stored.tensor(entry)) is None:
-            wanted.lack(entry)
-        elif stored.differs(entry) and inner.anchor is not None and not wanted.same_anchor(entry, inner.anchor):
-            raise other_boxes(entry, outer.name)
-        else:
-            wanted.want(entry, found, inner)
-
-
-def other_boxes(name: str, parameter: str) -> MismatchError:
-    return MismatchError(
-        f"{name} is not shaped like {parameter}, so it cannot be resharded, and this rank holds another part of that "
-        "than the rank that saved it. Load under the saved layout, or leave it out with ignore=..."
-    )
-
-
 def create(wanted: Wanted, name: str, device: Any = "cpu") -> Any:
     """What was saved at `name`, anew. Its tensors are filled when the load reads."""
     stored, catalog = wanted.stored, wanted.stored.catalog
@@ -108,16 +85,9 @@ def create(wanted: Wanted, name: str, device: Any = "cpu") -> Any:
         value = stored.value(name)
         assert value is not None
         return value.read()
+    kind = wanted.own_note(name + names.KIND)
     mine = [key for key in keys if stored.any_mine(f"{name}/{key}") and not wanted.ignored(f"{name}/{key}")]
-    return _assemble(_kind(wanted, name), {key: create(wanted, f"{name}/{key}", device) for key in mine}, name)
-
-
-def _kind(wanted: Wanted, name: str) -> Any:
-    note = wanted.stored.catalog.values.get(name + names.KIND)
-    if note is not None and wanted.stored.differs(name + names.KIND) and not wanted.stored.resized:
-        with contextlib.suppress(MismatchError):
-            note = wanted.stored.value(name + names.KIND)
-    return note and note.read()
+    return _assemble(kind, {key: create(wanted, f"{name}/{key}", device) for key in mine}, name)
 
 
 def _key(kind: Any, level: str) -> Any:
@@ -128,9 +98,14 @@ def _key(kind: Any, level: str) -> Any:
     return next((other for other in others if str(other) == key), key)
 
 
-def _assemble(kind: Any, items: dict[str, Any], name: str) -> Any:
+def _sequence_word(kind: Any) -> str | None:
     word = kind[0] if isinstance(kind, list) else kind
-    if word not in ("list", "tuple", "deque"):
+    return word if word in ("list", "tuple", "deque") else None
+
+
+def _assemble(kind: Any, items: dict[str, Any], name: str) -> Any:
+    word = _sequence_word(kind)
+    if word is None:
         return {_key(kind, level): item for level, item in items.items()}
     try:
         listed = [items[str(index)] for index in range(len(items))]
@@ -169,8 +144,22 @@ def _in_place(wanted: Wanted, live: Any, new: Any) -> Any:
     """Have a container of the user's take on the content of `new`, since others may refer to it."""
     if not isinstance(live, MutableMapping | MutableSequence):
         return new
+    first = wanted.refills.setdefault(id(live), new)
+    if first is not new:  # one container under two names can only hold what both did
+        return live if _alike(first, new) else new
     wanted.finishers.append(lambda: refill(live, new))
     return live
+
+
+def _alike(one: Any, other: Any) -> bool:
+    """Tensors have no values yet, so each is only like itself."""
+    if one is other or type(one) is not type(other) or torch.is_tensor(one):
+        return one is other
+    if isinstance(one, Mapping):
+        return list(one) == list(other) and all(map(_alike, one.values(), other.values()))
+    if isinstance(one, list | tuple | collections.deque):
+        return len(one) == len(other) and all(map(_alike, one, other))
+    return values.encode(one, "") == values.encode(other, "")
 
 
 def refill(live: MutableMapping[Any, Any] | MutableSequence[Any], new: Any) -> None:
@@ -193,6 +182,13 @@ def match_container(wanted: Wanted, node: nodes.Container, within: Within, match
     if name and not renamed and not wanted.ignored(name) and name in stored.catalog.values and stored.is_mine(name):
         return merged(wanted, name, live, create(wanted, name), within)  # it held no tensors when it was saved
     reshapes = bool(name) and not renamed and stored.has(name) and not wanted.ignored(name)
+    kind = wanted.own_note(name + names.KIND) if reshapes else None
+    word = _sequence_word(kind)
+    if reshapes and within is not Within.USER:
+        was_tensor = name in stored.catalog.tensors and stored.is_mine(name)
+        was_other = is_mapping == bool(word) and stored.catalog.format == native.FORMAT
+        if (was_tensor or was_other) and _is_data(node):
+            return create(wanted, name)  # it was another kind of thing when it was saved
     items: dict[Any, Any] = {}
     for key, child in node.children.items():
         may_go = not is_mapping or (within is Within.DEEPER and isinstance(child, nodes.Value))
@@ -202,7 +198,7 @@ def match_container(wanted: Wanted, node: nodes.Container, within: Within, match
                 continue
         items[key] = match(child, within.inner())
     if reshapes:
-        known, kind = set(levels.values()), _kind(wanted, name)
+        known = set(levels.values())
         for level in stored.children(name):
             below = prefix + level
             if level not in known and stored.any_mine(below) and not wanted.ignored(below):
@@ -210,7 +206,17 @@ def match_container(wanted: Wanted, node: nodes.Container, within: Within, match
                 # A tensor that a user's own dict does not name is unexpected, as one of a module's would be.
                 if not (is_mapping and within is Within.USER and holds_tensors):
                     items[_key(kind, level) if is_mapping else _position(level, name)] = create(wanted, below)
-    return _rebuilt(wanted, node, items, within)
+    rebuilt = _rebuilt(wanted, node, items, within)
+    if within is not Within.USER and (word, type(rebuilt)) in (("tuple", list), ("list", tuple)):
+        return tuple(rebuilt) if word == "tuple" else list(rebuilt)
+    return rebuilt
+
+
+def _is_data(node: nodes.Node) -> bool:
+    """Whether it holds nothing but plain values and whole tensors, which a load can make anew."""
+    if isinstance(node, nodes.Container):
+        return all(map(_is_data, node.children.values()))
+    return isinstance(node, nodes.Value) or (isinstance(node, Held) and not node.is_sharded and not node.inner)
 
 
 def _position(level: str, name: str) -> int:

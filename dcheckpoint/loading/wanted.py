@@ -10,10 +10,10 @@ from dcheckpoint import dtypes, names
 from dcheckpoint.errors import MismatchError
 from dcheckpoint.formats.catalog import StoredTensor
 from dcheckpoint.loading.stored import Stored
-from dcheckpoint.sharding.box import strides_of
+from dcheckpoint.sharding.box import Shape, strides_of
 from dcheckpoint.sharding.placements import mesh_cut
 from dcheckpoint.state.roles import Role
-from dcheckpoint.state.tensors import Cuts, Held, OnMesh, check_usable, refusal
+from dcheckpoint.state.tensors import Cuts, Held, OnMesh, check_usable, refusal, sharding_of
 
 
 class Target(msgspec.Struct):
@@ -49,6 +49,8 @@ class Wanted:
         self.notes: list[str] = []
         self.finishers: list[Callable[[], object]] = []
         """What changes the live state, in order, once the tensors are read."""
+        self.refills: dict[int, Any] = {}
+        """What each of the user's containers will hold, by its `id`."""
         self._by_memory: dict[tuple[Any, ...], Target] = {}
 
     def lack(self, name: str) -> None:
@@ -113,29 +115,40 @@ class Wanted:
     def _on_mesh(self, name: str, stored: StoredTensor, mesh: Any, like: Held | None) -> Held:
         from torch.distributed.tensor import Replicate, Shard
 
-        dims = stored.placements if len(stored.placements or ()) == mesh.ndim else None
-        placements = tuple(Replicate() if dim is None else Shard(dim) for dim in dims or [None] * mesh.ndim)
-        shardings = [None if dim is None else (dim, 1) for dim in dims or [None] * mesh.ndim]
+        dims = stored.placements if stored.placements and len(stored.placements) == mesh.ndim else (None,) * mesh.ndim
+        placements = tuple(Replicate() if dim is None else Shard(dim) for dim in dims)
+        if like is not None and isinstance(like.frame, OnMesh):
+            # A checkpoint records the dimension alone, and FSDP2 over tensor parallelism cuts that in strides.
+            placements = tuple(
+                own if dim is not None and _cuts_alike(like, dim, dims, stored.shape) else placement
+                for dim, own, placement in zip(dims, like.frame.placements, placements, strict=True)
+            )
+        shardings = [sharding_of(placement, len(stored.shape)) for placement in placements]
         shape = mesh_cut(stored.shape, shardings, tuple(mesh.shape), mesh.get_coordinate(), 1).local
         local = torch.empty(shape, dtype=stored.dtype, device=like.local.device if like else mesh.device_type)
         frame = OnMesh(stored.shape, mesh, placements)
         return Held(name, as_dtensor(local, frame), local, Role.LOOSE, (), frame)
 
+    def own_note(self, name: str) -> Any:
+        """This rank's version of a note if it saved one, or else the lowest rank's. None if there is none."""
+        stored = self.stored
+        note: Any = stored.catalog.values.get(name)
+        versions = stored.catalog.versions.get(name)
+        if versions is not None and versions.of and not stored.resized and versions.owners[stored.rank] >= 0:
+            note = versions.of(versions.owners[stored.rank])
+        return note and note.read()
+
     def same_anchor(self, name: str, anchor: Held) -> bool:
         """Whether the plain entry `name` was computed from the very part of `anchor` that this rank holds."""
-        stored, note = self.stored, name + names.BOXES
-        saved, versions = stored.catalog.values.get(note), stored.catalog.versions.get(note)
-        cut = self.cuts.of(anchor)
-        if saved is None:
-            return cut.is_whole
-        if (
-            versions is not None
-            and versions.of is not None
-            and not stored.resized
-            and versions.owners[stored.rank] >= 0
-        ):
-            saved = versions.of(versions.owners[stored.rank])  # type: ignore[assignment]
-        return saved is not None and saved.read() == cut.fingerprint()
+        saved, cut = self.own_note(name + names.BOXES), self.cuts.of(anchor)
+        return cut.is_whole if saved is None else saved == cut.fingerprint()
+
+
+def _cuts_alike(like: Held, dim: int, dims: Sequence[int | None], shape: Shape) -> bool:
+    """Whether the mesh cuts `dim` of a tensor of `shape`, by `dims`, as it cuts that of the DTensor `like`."""
+    assert isinstance(like.frame, OnMesh)
+    own = [getattr(placement, "dim", None) == dim for placement in like.frame.placements]
+    return own == [each == dim for each in dims] and like.shape[dim] == shape[dim]
 
 
 def as_dtensor(local: torch.Tensor, frame: OnMesh) -> Any:

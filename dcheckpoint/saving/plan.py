@@ -11,6 +11,7 @@ from dcheckpoint.formats.manifest import Tensors
 from dcheckpoint.sharding.box import Box, Shape
 from dcheckpoint.sharding.cut import Cut, Piece, chunk_sizes, place
 from dcheckpoint.sharding.kin import Selection, Selector, kin_of
+from dcheckpoint.sharding.parting import Parting, parting_of
 from dcheckpoint.sharding.tiling import Tiling, tile
 from dcheckpoint.sizes import MIB
 from dcheckpoint.state.roles import PARAMETERS, Role
@@ -64,6 +65,7 @@ class Family:
     cells: list[list[_Holding]]
     """Who holds each cell of the tiling, the lowest rank first."""
     ranks: list[int]
+    parting: Parting | None
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ def survey(descriptions: Sequence[Description], lists: Mapping[int, Sequence[str
         except CheckpointError as error:
             raise CheckpointError(f"{kin.names[0]} cannot be saved: {error}. Check the ranks' layouts") from None
         ranks = [rank for rank, _ in kin.holders]
-        family = Family(kin.names, bundles[0], cuts[0].placements, tiling, cells, ranks)
+        family = Family(kin.names, bundles[0], cuts[0].placements, tiling, cells, ranks, parting_of(cuts))
         meshes = {holder: 0 if cut.splits else cut.mesh for holder, cut in zip(kin.holders, cuts, strict=True)}
         chosen = _Chosen(found.selector, kin.names)
         for cell in cells:
@@ -248,7 +250,17 @@ def _assign_versions(found: Survey, family: Family, names: list[str], owners: tu
                 plan.shares[rank].append(found.share(holding, family, chosen))
     tiling, writers = tables.tiling(family.tiling), tables.ranks([cell[0][0] for cell in family.cells])
     plan.tensors.append(
-        Tensors(names, bundle.dtype, bundle.role, tiling, writers, tables.ranks(owners), True, family.placements)
+        Tensors(
+            names,
+            bundle.dtype,
+            bundle.role,
+            tiling,
+            writers,
+            tables.ranks(owners),
+            True,
+            family.placements,
+            family.parting,
+        )
     )
     if bundle.role in PARAMETERS and not bundle.per_rank:
         plan.diverged.extend(names)
@@ -264,7 +276,7 @@ def _assign_replicas(
     slabs = min(writers, size // _WORTH_CUTTING)
     if slabs > 1 and len(names) % writers and len(names) < 4 * writers and len(cells) <= _MOST_CELLS_TO_CUT:
         tiling, cells = _cut_cells(family, slabs, writers, len(names))
-        family = Family(family.names, bundle, family.placements, tiling, cells, family.ranks)
+        family = Family(family.names, bundle, family.placements, tiling, cells, family.ranks, family.parting)
     else:
         slabs = 1
     holders = (cells[0][0][0] if cells else 0, writers)
@@ -281,7 +293,15 @@ def _assign_replicas(
         ranks = tables.ranks([holding[0] for holding in writing])
         plan.tensors.append(
             Tensors(
-                names[first::writers], bundle.dtype, bundle.role, tiling_index, ranks, owners, False, family.placements
+                names[first::writers],
+                bundle.dtype,
+                bundle.role,
+                tiling_index,
+                ranks,
+                owners,
+                False,
+                family.placements,
+                family.parting,
             )
         )
 

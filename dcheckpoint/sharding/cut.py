@@ -38,6 +38,8 @@ class Cut(msgspec.Struct, frozen=True, array_like=True, gc=False):
     mesh: int = 0
     """Ranks that agree on a number other than 0 are on one device mesh, whose replicas are trusted."""
     placements: tuple[int | None, ...] | None = None
+    inner: tuple[int, int, int] | None = None
+    """The `dim`, `parts` and `mesh` of a `Parting`, if a mesh dimension that may be tensor-parallel cut it."""
 
     @staticmethod
     def whole(shape: Sequence[int]) -> "Cut":

@@ -11,7 +11,7 @@ from dcheckpoint.errors import CheckpointError
 from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.sharding.specs import Specs
 from dcheckpoint.state.roles import Role
-from dcheckpoint.state.tensors import PLAIN_TYPES, Frame, Held, flatten, unwrap
+from dcheckpoint.state.tensors import PLAIN_TYPES, Cuts, Frame, Held, flatten, unwrap
 
 
 class Namer:
@@ -62,6 +62,9 @@ class Entries:
         self.values: list[Plain] = []
         self.by_identity: dict[int, Held] = {}
         """The first name of each live tensor, by the `id` of the object."""
+        self.aliases: dict[int, list[str]] = {}
+        """The further names of those that are tied."""
+        self.cuts = Cuts()
         self.own_names: dict[str, str] = {}
         self.per_rank = False
 
@@ -70,7 +73,8 @@ class Entries:
         if name is not own:
             self.own_names[name] = own
         held = self.hold(name, tensor, role, specs)
-        self.by_identity.setdefault(id(tensor), held)
+        if self.by_identity.setdefault(id(tensor), held) is not held:
+            self.aliases.setdefault(id(tensor), []).append(name)
         return held
 
     def hold(self, name: str, tensor: torch.Tensor, role: Role, specs: Specs = (), frame: Frame = None) -> Held:

@@ -10,8 +10,6 @@ from torch import nn
 
 from dcheckpoint import torch_private
 
-EXTRA_STATE = "_extra_state"
-
 
 def survey(module: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str], bool]:
     """The modules inside by clean name, the clean form of each wrapped key prefix, and whether FSDP1 is there."""
@@ -32,8 +30,8 @@ def survey(module: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str], boo
                 continue
             if key != wrapped:
                 descend(child, f"{stored}{key}.", f"{clean}{key}.")
-            else:  # FSDP1 and activation checkpointing take their own level out of the state dict's keys
-                descend(child, stored if key.endswith("_wrapped_module") else f"{stored}{key}.", clean)
+            else:
+                descend(child, stored if torch_private.hides_its_level(key) else f"{stored}{key}.", clean)
 
     descend(module, "", "")
     fsdp1 = torch_private.imported("torch.distributed.fsdp", "FullyShardedDataParallel")

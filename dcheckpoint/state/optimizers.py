@@ -12,7 +12,7 @@ from dcheckpoint.state import nodes
 from dcheckpoint.state.entries import Entries
 from dcheckpoint.state.modules import sharded_state
 from dcheckpoint.state.roles import Role
-from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OnMesh
+from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OnMesh, recipe_of
 
 NOT_OPTIONS = ("params", "param_names")
 EXTRA = "extra_state"
@@ -127,7 +127,10 @@ def _describe_state(
         )
         return entries.hold(name, value, role, like.specs, like.frame)
     if not plain and tuple(value.size()) == like.shape:
-        return entries.hold(name, value, Role.MOMENT, like.specs)
+        held = entries.hold(name, value, Role.MOMENT, like.specs)
+        if held.meaning is not None and (recipe := recipe_of(held.local, entries.cuts.of(like))):
+            entries.add_value([name + names.RECIPE], tuple(recipe))
+        return held
     if value.ndim == 1 and (specs := flat_specs(entries, optimizer, parameter.held, key)):
         return entries.hold(name, value, Role.MOMENT, specs)
     held = entries.hold(name, value, Role.STATE)

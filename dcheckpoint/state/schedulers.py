@@ -5,11 +5,11 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from dcheckpoint import torch_private
 from dcheckpoint.state import values
 
-_PER_GROUP = {
+_PER_GROUP = torch_private.PER_GROUP_LISTS | {
     "base_lrs",
-    "_last_lr",
     "lr_lambdas",
     "min_lrs",
     "max_lrs",
@@ -17,7 +17,7 @@ _PER_GROUP = {
     "max_momentums",
     "base_values",
 }
-_NOT_PER_GROUP = {"_schedulers", "_milestones", "milestones", "_schedule_phases"}
+_NOT_PER_GROUP = torch_private.OTHER_LISTS | {"milestones"}
 
 Path = tuple[Any, ...]
 
@@ -33,7 +33,7 @@ class Schedule(NamedTuple):
 def group_lists(state: dict[Any, Any], groups: int, above: Path = ()) -> Iterator[tuple[Path, list[Any]]]:
     """Each list that is known to be per group, or that is as long as there are groups and may be."""
     for key, value in state.items():
-        if key == "_schedulers":
+        if key == torch_private.INNER_SCHEDULERS:
             for index, inner in enumerate(value):
                 yield from group_lists(inner, groups, (*above, key, index))
         elif isinstance(value, dict):

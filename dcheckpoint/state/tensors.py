@@ -14,9 +14,11 @@ from dcheckpoint.sharding.box import Box, Shape, replaced
 from dcheckpoint.sharding.cut import Cut, Piece, with_specs
 from dcheckpoint.sharding.placements import Sharding, mesh_cut
 from dcheckpoint.sharding.specs import Flat, Specs, Split
+from dcheckpoint.state import values
 from dcheckpoint.state.roles import Role
 
 PLAIN_TYPES = (torch.Tensor, nn.Parameter)
+_TENSOR_PARALLEL = ("tp", "tensor", "tensor_parallel")
 
 
 class OnMesh(NamedTuple):
@@ -111,6 +113,30 @@ def flatten(outer: Held) -> tuple[list[Held], str | None]:
     return inner, f"{type(wrapper).__name__} {words}"
 
 
+class Recipe(NamedTuple):
+    """A local wrapper subclass, less its data. `cut` is the fingerprint of the part that it stands for."""
+
+    module: str
+    kind: str
+    context: Any
+    inner: dict[str, tuple[Shape, torch.dtype]]
+    cut: str
+
+
+def recipe_of(wrapper: Any, cut: Cut) -> Recipe | None:
+    """None for a wrapper of wrappers, or one whose context is no plain value."""
+    keys, context = wrapper.__tensor_flatten__()
+    parts = {key: getattr(wrapper, key) for key in keys}
+    try:
+        values.encode(context, "")
+    except CheckpointError:
+        return None
+    if any(type(part) not in PLAIN_TYPES for part in parts.values()):
+        return None
+    inner = {key: (tuple(part.shape), part.dtype) for key, part in parts.items()}
+    return Recipe(type(wrapper).__module__, type(wrapper).__qualname__, context, inner, cut.fingerprint())
+
+
 def _from_the_front(spec: Any, ndim: int) -> Any:
     return msgspec.structs.replace(spec, dim=spec.dim % ndim) if isinstance(spec, Split) else spec
 
@@ -173,7 +199,7 @@ class Cuts:
             if frame.offset is None or 0 in local:
                 return Cut(local, shape, ())
             return Cut(local, shape, (Piece(Box(frame.offset, local), (0,) * len(local)),))
-        shardings = [_sharding(placement, len(shape)) for placement in frame.placements]
+        shardings = [sharding_of(placement, len(shape)) for placement in frame.placements]
         coordinate = frame.mesh.get_coordinate()
         if coordinate is None:
             return Cut(local, shape, ())
@@ -183,7 +209,7 @@ class Cuts:
                 f"its placements {list(frame.placements)} give this rank {list(cut.local)} of {list(shape)}, "
                 f"but the local tensor has the shape {list(local)}"
             )
-        return cut
+        return msgspec.structs.replace(cut, inner=_inner_cut(frame.mesh, shardings))
 
     def _mesh_id(self, mesh: Any) -> int:
         if id(mesh) not in self._meshes:
@@ -191,7 +217,15 @@ class Cuts:
         return self._meshes[id(mesh)][1]
 
 
-def _sharding(placement: Any, ndim: int) -> Sharding:
+def _inner_cut(mesh: Any, shardings: list[Sharding]) -> tuple[int, int, int] | None:
+    """What the mesh dimension that is named for tensor parallelism does, or else the last one."""
+    named = [at for at, name in enumerate(mesh.mesh_dim_names or ()) if str(name).lower() in _TENSOR_PARALLEL]
+    at = named[0] if named else mesh.ndim - 1
+    sharding, parts = shardings[at], mesh.size(at)
+    return None if sharding is None or parts == 1 else (sharding[0], parts, 0 if named else mesh.ndim)
+
+
+def sharding_of(placement: Any, ndim: int) -> Sharding:
     from torch.distributed.tensor import Replicate, Shard
 
     if factor := torch_private.strided_shard_factor(placement):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dcheckpoint import names
+from dcheckpoint import names, torch_private
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.state import modules, nodes
 from dcheckpoint.state.entries import Entries, Namer
@@ -151,7 +151,7 @@ class _Walker:
         held: dict[str, nodes.Node] = {}
         extra, has_copies = set(), False
         for (key, value), clean, entry in zip(state.items(), cleaned, owns, strict=True):
-            if not isinstance(value, torch.Tensor) or key.endswith(modules.EXTRA_STATE):
+            if not isinstance(value, torch.Tensor) or key.endswith(torch_private.EXTRA_STATE):
                 held[key] = self.node(entry, value, depth + 1, entries.namer.name)
                 extra.add(key)
                 continue

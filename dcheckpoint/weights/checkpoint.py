@@ -10,7 +10,7 @@ import torch
 from dcheckpoint import names
 from dcheckpoint.errors import CheckpointError, MismatchError, nearest
 from dcheckpoint.formats.catalog import Boxed, Catalog, StoredTensor, StoredValue
-from dcheckpoint.formats.detect import open_catalog
+from dcheckpoint.formats.detect import BY_TP_RANK, open_catalog
 from dcheckpoint.sharding.box import Box
 from dcheckpoint.sharding.specs import Split
 from dcheckpoint.state.roles import MOMENTS, PARAMETERS
@@ -19,6 +19,7 @@ from dcheckpoint.weights import lora, quantized
 from dcheckpoint.weights.lazy import LazyTensor
 from dcheckpoint.weights.quantized import Packing, Quantization
 from dcheckpoint.weights.renamed import renamed
+from dcheckpoint.weights.tensor_parallel import of_tp_rank
 
 
 class NoSuchEntryError(CheckpointError, KeyError):
@@ -200,4 +201,6 @@ def open(
     pattern, the dimension along which such pieces join, where the format does not record it.
     """
     catalog = open_catalog(open_store(path, storage_options), tp_rank, splits)
+    if tp_rank is not None and catalog.format not in BY_TP_RANK:
+        catalog = of_tp_rank(catalog, tp_rank)
     return Checkpoint(catalog, Packing(catalog))

@@ -3,6 +3,7 @@
 import functools
 import traceback
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,7 +26,7 @@ def differences(found, expected):
     return sorted(
         key
         for key in found.keys() | expected.keys()
-        if key not in found or key not in expected or not torch.equal(*map(torch.tensor, (found[key], expected[key])))
+        if key not in found or key not in expected or not np.array_equal(found[key], expected[key])
     )
 
 

@@ -67,16 +67,37 @@ def falling(optimizer):
     return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
 
 
-def full(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
-
-
 def gathered(own, group=None):
     if not dist.is_initialized():
         return [own]
     each = [None] * dist.get_world_size(group)
     dist.all_gather_object(each, own, group)
     return each
+
+
+@functools.cache
+def element_numbers(name, shape, local, mesh, placements):
+    """For each element of a DTensor, the rank that holds it and its position there, as torch's own gather shows."""
+    numbers = torch.arange(local.numel()).view(local) * mesh.size() + mesh.mesh.flatten().tolist().index(
+        dist.get_rank()
+    )
+    whole = DTensor.from_local(numbers, mesh, placements, shape=shape, stride=torch.empty(shape).stride()).full_tensor()
+    return mesh.mesh.flatten()[whole % mesh.size()], whole // mesh.size()
+
+
+def full(tensors, group=None):
+    """Whole copies of the tensors, in one exchange, since a collective for each is slow."""
+    local = {key: t.detach().to_local() for key, t in tensors.items() if isinstance(t, DTensor)}
+    found = {key: t.detach().clone() for key, t in tensors.items() if key not in local}
+    own = {key: tensor.flatten().numpy() for key, tensor in local.items()}
+    by_rank = dict(gathered((dist.get_rank(), own), group)) if local else {}
+    for key, part in local.items():
+        tensor = tensors[key]
+        ranks, positions = element_numbers(key[0], tensor.shape, part.shape, tensor.device_mesh, tensor.placements)
+        found[key] = torch.empty(tensor.shape)
+        for rank in ranks.unique().tolist():
+            found[key][ranks == rank] = torch.from_numpy(by_rank[rank][key])[positions[ranks == rank]]
+    return found
 
 
 class Trainer:
@@ -102,13 +123,13 @@ class Trainer:
         self.schedulers[0].step()
 
     def whole(self):
-        found = {(name, "value"): full(t) for name, t in [*self.inner.named_parameters(), *self.inner.named_buffers()]}
-        return found | self.states()
+        found = {(name, "value"): t for name, t in [*self.inner.named_parameters(), *self.inner.named_buffers()]}
+        return full(found | self.states(), self.group)
 
     def states(self, optimizer=None):
         states = (optimizer or self.optimizer).state
         return {
-            (name, key): full(state)
+            (name, key): state
             for name, parameter in self.inner.named_parameters()
             for key, state in sorted(states.get(parameter, {}).items())
         }
@@ -142,8 +163,8 @@ class Fsdp1(Trainer):
             with FullyShardedDataParallel.state_dict_type(self.model, StateDictType.FULL_STATE_DICT, *configs):
                 weights = self.model.state_dict()
                 states = FullyShardedDataParallel.optim_state_dict(self.model, self.optimizer)["state"]
-        found = {(name, "value"): full(tensor) for name, tensor in weights.items() if name != "head.weight"}
-        return found | {(name, key): full(state) for name, own in states.items() for key, state in own.items()}
+        found = {(name, "value"): tensor for name, tensor in weights.items() if name != "head.weight"}
+        return full(found | {(name, key): state for name, own in states.items() for key, state in own.items()})
 
 
 def fsdp2(model, mesh=None):
