@@ -26,6 +26,7 @@ from dcheckpoint.sharding.kin import digest_of
 
 COHORT = 16
 _CONNECT_SECONDS = 30
+_NEVER_SENT = 2**31 - 1
 
 Progress = Callable[[int], object]
 
@@ -115,10 +116,22 @@ class _Cohort:
     def _talking(self) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:
-            self._broken = True
+        except BaseException as error:
+            self._hang_up()
+            if not isinstance(error, RuntimeError):
+                raise
             cause = str(error).partition("\n")[0]
             raise RankTimeoutError(f"a rank that shares its reads with this one is gone: {cause}") from error
+
+    def _hang_up(self) -> None:
+        """End the others' waits for this rank: at the store, and in gloo, where a timeout closes the connections."""
+        self._broken = True
+        with contextlib.suppress(RuntimeError):
+            self._operation.ranks.store.add(self._key, 1 << 40)
+        for peer in set(range(self._size)) - {self._group.rank()}:
+            with contextlib.suppress(RuntimeError):
+                nothing = torch.empty(1, device="cpu")
+                self._group.recv([nothing], peer, _NEVER_SENT).wait(datetime.timedelta(milliseconds=1))
 
     def _meet(self) -> None:
         """Wait for as long as some rank makes progress. Gloo's timeout would end a long read that goes well."""

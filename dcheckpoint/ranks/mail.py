@@ -8,12 +8,16 @@ import torch.distributed as dist
 
 from dcheckpoint import errors
 from dcheckpoint.errors import CheckpointError, RankTimeoutError
-from dcheckpoint.sizes import MIB
+from dcheckpoint.sizes import KIB, MIB
 
 BATCH = 256
 """Keys in one request."""
 
 _PART = 4 * MIB  # the store drops the connection for good at 8 MiB
+# The store begins a request anew for each piece that arrives. A long one takes quadratic time, and sets
+# its first keys again after their readers have removed them.
+_BATCH_BYTES = 32 * KIB
+_PREFIX = 64
 _ABSENT = "-"
 
 Fault = tuple[str, str]
@@ -58,9 +62,17 @@ def post(store: dist.Store, letters: dict[str, Letter]) -> list[str]:
             items += [(f"{key}/{index}", part) for index, part in enumerate(parts)]
             data = b"#%d" % len(parts)
         items.append((key, data))
-    for start in range(0, len(items), BATCH):
-        keys, values = zip(*items[start : start + BATCH], strict=True)
-        store.multi_set(list(keys), list(values))
+    batches: list[dict[str, bytes]] = []
+    room = 0
+    for key, data in items:
+        size = len(key) + len(data) + _PREFIX
+        if size > room:
+            batches.append({})
+            room = _BATCH_BYTES
+        batches[-1][key] = data
+        room -= size
+    for batch in batches:
+        store.multi_set(list(batch), list(batch.values()))
     return [key for key, _ in items]
 
 
