@@ -1,10 +1,8 @@
 """Matching the whole live state to a checkpoint."""
 
 import functools
-from collections.abc import MutableMapping, MutableSequence, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import torch
 
 from dcheckpoint import dtypes, names
 from dcheckpoint.errors import MismatchError
@@ -12,17 +10,15 @@ from dcheckpoint.loading import trees
 from dcheckpoint.loading.modules import match_module
 from dcheckpoint.loading.optimizers import match_optimizer
 from dcheckpoint.loading.placing import Placing
+from dcheckpoint.loading.resizing import resize
 from dcheckpoint.loading.schedulers import match_scheduler
 from dcheckpoint.loading.stored import Stored
 from dcheckpoint.loading.trees import Within
 from dcheckpoint.loading.wanted import Wanted
-from dcheckpoint.reading import Request, read
-from dcheckpoint.sharding.box import Box
 from dcheckpoint.state import nodes
-from dcheckpoint.state.markers import PerRank, Trainable
 from dcheckpoint.state.optimizers import hold_master, masters_of
 from dcheckpoint.state.tensors import Held, OnMesh
-from dcheckpoint.state.walk import Live, is_stateful
+from dcheckpoint.state.walk import Live
 
 
 def match_state(live: Live, stored: Stored, ignore: Sequence[str], cast: bool, placing: Placing) -> Wanted:
@@ -102,8 +98,8 @@ class _Matcher:
                 )
             wanted.taken.update(below)
             if callable(marker.on_resize):
-                state = marker.on_resize([self._state_of(name, rank) for rank in range(stored.catalog.world_size)])
-                wanted.finishers.append(functools.partial(_give, marker, state))
+                new = resize(wanted, node.inner, marker.on_resize)
+                wanted.finishers.append(functools.partial(setattr, marker, "obj", new))
             else:
                 wanted.skipped.append(name)
                 wanted.notes.append(f"{name} keeps its live state: it {sizes}")
@@ -112,23 +108,3 @@ class _Matcher:
         new = self.match(node.inner, Within.USER)
         stored.per_rank = outer
         wanted.finishers.append(functools.partial(setattr, marker, "obj", new))
-
-    def _state_of(self, name: str, rank: int) -> Any:
-        """What a saving rank held at `name`, read at once."""
-        stored = self.wanted.stored.seen_by(rank)
-        wanted = Wanted(stored, (), False, None)
-        state = trees.create(wanted, name) if stored.any_mine(name) else None
-        read([Request(t.stored, Box.whole(t.stored.shape), t.held.local) for t in wanted.targets])
-        return state
-
-
-def _give(marker: PerRank, state: Any) -> None:
-    obj = marker.obj.module if isinstance(marker.obj, Trainable) else marker.obj
-    if is_stateful(obj):
-        obj.load_state_dict(state)
-    elif isinstance(obj, torch.Tensor) and isinstance(state, torch.Tensor) and obj.shape == state.shape:
-        obj.copy_(state)
-    elif isinstance(obj, MutableMapping | MutableSequence) and type(obj) is type(state):
-        trees.refill(obj, state)
-    else:
-        marker.obj = state

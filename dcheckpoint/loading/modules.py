@@ -46,7 +46,7 @@ def match_module(wanted: Wanted, node: nodes.Module, placing: Placing, match: Ma
             wanted.lack(entry.name)
     placing.finish(node, wanted)
     if replaced or _needs_load_state_dict(node):
-        wanted.finishers.append(lambda: _load_state_dict(node, replaced))
+        wanted.finishers.append(lambda: load_state_dict(node, replaced))
 
 
 def _needs_load_state_dict(node: nodes.Module) -> bool:
@@ -59,7 +59,7 @@ def _needs_load_state_dict(node: nodes.Module) -> bool:
     )
 
 
-def _load_state_dict(node: nodes.Module, replaced: dict[str, Any]) -> None:
+def load_state_dict(node: nodes.Module, replaced: dict[str, Any]) -> None:
     state = copy.copy(node.state)
     state.update(replaced)
     with modules.sharded_state(node.module, node.is_fsdp1):

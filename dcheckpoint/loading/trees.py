@@ -137,17 +137,17 @@ def merged(wanted: Wanted, name: str, live: Any, saved: Any, within: Within) -> 
                 saved[key] = item
             elif key in saved:
                 saved[key] = merged(wanted, below, item, saved[key], within.inner())
-    return _in_place(wanted, live, saved) if within is Within.USER and type(live) is type(saved) else saved
+    return in_place(wanted, live, saved) if within is Within.USER and type(live) is type(saved) else saved
 
 
-def _in_place(wanted: Wanted, live: Any, new: Any) -> Any:
+def in_place(wanted: Wanted, live: Any, new: Any) -> Any:
     """Have a container of the user's take on the content of `new`, since others may refer to it."""
     if not isinstance(live, MutableMapping | MutableSequence):
         return new
     first = wanted.refills.setdefault(id(live), new)
     if first is not new:  # one container under two names can only hold what both did
         return live if _alike(first, new) else new
-    wanted.finishers.append(lambda: refill(live, new))
+    wanted.finishers.append(lambda: _refill(live, new))
     return live
 
 
@@ -162,7 +162,7 @@ def _alike(one: Any, other: Any) -> bool:
     return values.encode(one, "") == values.encode(other, "")
 
 
-def refill(live: MutableMapping[Any, Any] | MutableSequence[Any], new: Any) -> None:
+def _refill(live: MutableMapping[Any, Any] | MutableSequence[Any], new: Any) -> None:
     if live is new:
         return
     live.clear()
@@ -206,10 +206,10 @@ def match_container(wanted: Wanted, node: nodes.Container, within: Within, match
                 # A tensor that a user's own dict does not name is unexpected, as one of a module's would be.
                 if not (is_mapping and within is Within.USER and holds_tensors):
                     items[_key(kind, level) if is_mapping else _position(level, name)] = create(wanted, below)
-    rebuilt = _rebuilt(wanted, node, items, within)
-    if within is not Within.USER and (word, type(rebuilt)) in (("tuple", list), ("list", tuple)):
-        return tuple(rebuilt) if word == "tuple" else list(rebuilt)
-    return rebuilt
+    new = rebuilt(wanted, node, items, within)
+    if within is not Within.USER and (word, type(new)) in (("tuple", list), ("list", tuple)):
+        return tuple(new) if word == "tuple" else list(new)
+    return new
 
 
 def _is_data(node: nodes.Node) -> bool:
@@ -225,19 +225,19 @@ def _position(level: str, name: str) -> int:
     return int(level)
 
 
-def _rebuilt(wanted: Wanted, node: nodes.Container, items: dict[Any, Any], within: Within) -> Any:
+def rebuilt(wanted: Wanted, node: nodes.Container, items: dict[Any, Any], within: Within) -> Any:
     live = node.container
     if isinstance(live, Mapping):
         if within is not Within.USER:
             return items if type(live) is dict else _refilled_copy(live, items)
         if not isinstance(live, MutableMapping) and any(item is not live.get(key) for key, item in items.items()):
             raise MismatchError(f"{node.name or 'the state'} is read-only, so its plain values cannot be loaded")
-        return _in_place(wanted, live, items) if isinstance(live, MutableMapping) else live
+        return in_place(wanted, live, items) if isinstance(live, MutableMapping) else live
     listed = _assemble("list", {str(index): item for index, item in items.items()}, node.name)
     if isinstance(live, tuple):
         return type(live)(*listed) if hasattr(live, "_fields") and len(listed) == len(live) else tuple(listed)
     if within is Within.USER:
-        return _in_place(wanted, live, listed)
+        return in_place(wanted, live, listed)
     return collections.deque(listed, live.maxlen) if isinstance(live, collections.deque) else listed
 
 
@@ -246,5 +246,5 @@ def _refilled_copy(live: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     if not isinstance(live, dict):
         return items
     new = copy.copy(live)
-    refill(new, items)
+    _refill(new, items)
     return new

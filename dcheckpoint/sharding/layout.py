@@ -53,6 +53,9 @@ class Layout:
         rename: Callable[[str], str] | Mapping[str, str] | None = None,
         masters: Mapping[Any, Any] | None = None,
     ) -> None:
+        for argument, given in (("splits", splits), ("indices", indices), ("masters", masters)):
+            if not isinstance(given, Mapping | None):
+                raise CheckpointError(f"a Layout's {argument} must be a dict, not a {type(given).__name__}")
         self.splits = {pattern: _as_specs(pattern, spec) for pattern, spec in (splits or {}).items()}
         self.indices = {p: whole_numbers(numbers, f"the indices of {p!r}") for p, numbers in (indices or {}).items()}
         if not all(isinstance(pattern, str) for pattern in (*self.splits, *self.indices)):

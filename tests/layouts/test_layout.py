@@ -68,7 +68,10 @@ def stack(seeds):
 def test_rename_follows_indices_and_takes_optimizer_states_along(tmp_path, rename):
     def build(seeds):
         model = stack(seeds)
-        return {"model": model, "optimizer": torch.optim.Adagrad(model.parameters(), initial_accumulator_value=seeds[0])}
+        return {
+            "model": model,
+            "optimizer": torch.optim.Adagrad(model.parameters(), initial_accumulator_value=seeds[0]),
+        }
 
     layout = dc.Layout(indices={"model/blocks": [7, 3]}, rename=rename)
     dc.save(build([1, 2]), tmp_path, layout=layout)

@@ -159,10 +159,12 @@ class Fsdp1(Trainer):
         from torch.distributed.fsdp import FullOptimStateDictConfig, FullStateDictConfig
 
         configs = FullStateDictConfig(), FullOptimStateDictConfig(offload_to_cpu=False)
-        with warnings.catch_warnings(action="ignore"):
-            with FullyShardedDataParallel.state_dict_type(self.model, StateDictType.FULL_STATE_DICT, *configs):
-                weights = self.model.state_dict()
-                states = FullyShardedDataParallel.optim_state_dict(self.model, self.optimizer)["state"]
+        with (
+            warnings.catch_warnings(action="ignore"),
+            FullyShardedDataParallel.state_dict_type(self.model, StateDictType.FULL_STATE_DICT, *configs),
+        ):
+            weights = self.model.state_dict()
+            states = FullyShardedDataParallel.optim_state_dict(self.model, self.optimizer)["state"]
         found = {(name, "value"): tensor for name, tensor in weights.items() if name != "head.weight"}
         return full(found | {(name, key): state for name, own in states.items() for key, state in own.items()})
 

@@ -47,7 +47,8 @@ def test_sharded_empty_models_train_on(trained):
             torch.testing.assert_close(trainer.whole(), trained[1], rtol=1e-3, atol=1e-4)
 
     def emptied(model):
-        model.to("meta").head.weight = model.embed.weight
+        model.to("meta")
+        model.head.weight = model.embed.weight
         return model
 
     run_ranks(4, job)

@@ -164,3 +164,17 @@ def test_a_per_rank_optimizer_and_scheduler_at_another_size(tmp_path):
     state, marked = build(9, lambda each: each[1])
     dc.load(marked, tmp_path)
     assert_same(state, build(1, "keep")[0])
+
+
+def test_a_resized_container_keeps_its_objects(tmp_path):
+    def build(seed):
+        return stepped(seed) | {"wrapped": nn.DataParallel(linear(seed)), "cursors": [Cursor(seed)], "count": seed}
+
+    run_ranks(2, lambda rank: dc.save({"own": dc.PerRank(build(rank))}, tmp_path))
+    live = build(9)
+    for faulty, message in (({"wrapped": {}}, "lacks weight"), ({"cursors": []}, "no state for 0")):
+        with pytest.raises(dc.CheckpointError, match=message):
+            dc.load({"own": dc.PerRank(live, lambda each, faulty=faulty: each[1] | faulty)}, tmp_path)
+        assert_same(live, build(9))
+    dc.load({"own": dc.PerRank(live, lambda each: each[1])}, tmp_path)
+    assert_same(live, build(1))

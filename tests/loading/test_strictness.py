@@ -54,7 +54,12 @@ def test_what_a_lenient_load_reports(path):
 def test_ignore_covers_both_sides(path):
     live = state_of(2, head=1)
     report = dc.load(live, path, ignore=["*head.*", "model/proj.weight", "step"])
-    assert (report.missing, report.unexpected, report.skipped, live["step"]) == ([], [], ["model/proj.weight"], 2)
+    assert (report.missing, report.unexpected, report.skipped, live["step"]) == (
+        [],
+        [],
+        ["model/proj.weight", "step"],
+        2,
+    )
     assert live["history"] == [1]
 
 
