@@ -83,12 +83,11 @@ class CheckpointManager:
         policy = Policy(keep_last, keep_every, None if keep_best is None else Best.of(keep_best))
         check_count("archive_keep_last", archive_keep_last, optional=True)
         archive_policy = replace(policy, keep_last=archive_keep_last) if archive_keep_last else Policy()
-        self._root = open_store(root, storage_options, timeout)
+        self._root = open_store(root, storage_options, ranks.storage_timeout)
         self._places = [self._root]
         self._archive_at_a_glance = None
         if archive is not None:
-            # Half, so that the ranks that wait for the first hear its error and not their own timeout.
-            self._places.append(open_store(archive, archive_storage_options, ranks.timeout / 2))
+            self._places.append(open_store(archive, archive_storage_options, ranks.storage_timeout))
             self._archive_at_a_glance = open_store(archive, archive_storage_options, _GLANCE)
             if self._places[1].url == self._root.url:
                 raise CheckpointError(f"The archive must be another place than the root, {self._root.url}")

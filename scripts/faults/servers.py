@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from dcheckpoint.errors import StorageError
+from dcheckpoint.errors import RankTimeoutError, StorageError
 from scripts.faults.jobs import Run, live
 from scripts.faults.kills import finish
 from scripts.faults.states import Arrangement, Violation, another
@@ -48,13 +48,16 @@ def outage(count: int, draw: random.Random, server: Server, scratch: Path, tally
     for number, fault in zip(range(count), itertools.cycle(LASTING)):
         arrangement = another(draw, arrangement)
         with Proxy(server.endpoint) as proxy:
-            job = Job(arrangement.world, _fail, replace(run, options=proxy.options, timeout=4), number, arrangement)
+            job = Job(arrangement.world, _fail, replace(run, options=proxy.options, timeout=6), number, arrangement)
             run.await_event("finished", number)
             time.sleep(draw.random() * 0.8)
             proxy.faults = {fault: 1.0}
-            for message in finish(job):
-                if bucket not in message:
-                    raise Violation(f"the error for a lasting {fault} does not name the place: {message}")
+            messages = finish(job)
+        # A rank whose clean-up fails as well may take so long that the others name it, and not the server.
+        named = [proxy.endpoint in message for message in messages]
+        if not any(named) or not all(bucket in message for message in messages):
+            raise Violation(f"the errors for a lasting {fault} do not name the place and the server: {messages}")
+        tally["ranks that named a slow rank instead"] += named.count(False)
         run.audit(everything=True)
         tally[f"clear errors for: {fault}"] += 1
 
@@ -62,7 +65,7 @@ def outage(count: int, draw: random.Random, server: Server, scratch: Path, tally
 def _fail(rank: int, run: Run, number: int, arrangement: Arrangement) -> str:
     try:
         live(rank, run, number, arrangement, None)
-    except StorageError as error:
+    except (StorageError, RankTimeoutError) as error:
         return str(error)
     raise Violation("a job without end ended")
 

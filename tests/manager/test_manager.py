@@ -317,6 +317,18 @@ def test_ranks_fail_together_and_go_on(tmp_path):
     assert first == second == restored(tmp_path / "run")
 
 
+def test_ranks_hear_of_a_failing_root_before_they_time_out(s3):
+    def job(rank, root, options):
+        with (
+            dc.CheckpointManager(root, timeout=3, storage_options=options) as manager,
+            pytest.raises(StorageError, match="InternalError"),
+        ):
+            manager.restore(state_at(0))
+
+    with Proxy(s3.endpoint, {"500": 1}) as proxy:
+        run_ranks(2, job, s3.new_bucket(), proxy.options)
+
+
 def test_a_step_that_is_not_due_needs_no_other_rank(tmp_path):
     def job(rank):
         with dc.CheckpointManager(tmp_path, every=1000, timeout=20) as manager:
