@@ -14,6 +14,7 @@ from dcheckpoint.sizes import round_up
 HEADER_LIMIT = 100_000_000
 """The format's own limit."""
 
+_MOST_DIMENSIONS = 64
 _METADATA = "__metadata__"
 
 
@@ -38,11 +39,15 @@ def encode_header(slots: Iterable[tuple[str, Slot]], metadata: Mapping[str, str]
         shape, stop = slot.shape, slot.start + math.prod(slot.shape) * slot.dtype.itemsize
         if slot.dtype not in dtypes.NAME_OF or (slot.dtype == torch.float4_e2m1fn_x2 and not shape):
             raise CheckpointError(f"{key} is {dtypes.label(slot.dtype)}, which safetensors cannot hold")
+        if len(shape) > _MOST_DIMENSIONS:
+            raise CheckpointError(f"{key} has more than {_MOST_DIMENSIONS} dimensions")
         if slot.dtype == torch.float4_e2m1fn_x2:  # the format counts the halves of each byte
             shape = (*shape[:-1], shape[-1] * 2)
         entries[key] = _Entry(dtypes.NAME_OF[slot.dtype], shape, (slot.start, stop))
     text = msgspec.json.encode(entries)
     text = text.ljust((length or round_up(8 + len(text), 64)) - 8)
+    if len(text) > HEADER_LIMIT:
+        raise CheckpointError(f"the names in one file come to more than the {HEADER_LIMIT:,} bytes that a header holds")
     return len(text).to_bytes(8, "little") + text
 
 
@@ -63,7 +68,7 @@ def decode_header(text: bytes | bytearray | memoryview, data_size: int, where: s
             shape = (*shape[:-1], shape[-1] // 2)
         if (
             start < 0
-            or len(shape) > 64
+            or len(shape) > _MOST_DIMENSIONS
             or (shape and min(shape) < 0)
             or stop - start != math.prod(shape) * dtype.itemsize
         ):
