@@ -19,14 +19,19 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from dcheckpoint import dtypes, names
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats import native
+from dcheckpoint.garbage import uncollected
 from dcheckpoint.loading import checks
+from dcheckpoint.loading.stored import Stored
+from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.saving import commit, plan, values
 from dcheckpoint.saving.describe import describe, plan_files
 from dcheckpoint.saving.files import KIND_OF
 from dcheckpoint.sharding.kin import digest_of
 from dcheckpoint.sharding.placements import mesh_cut
+from dcheckpoint.state.entries import Namer
 from dcheckpoint.state.roles import Role
 from dcheckpoint.state.tensors import Held, OnMesh
+from dcheckpoint.state.walk import walk
 from dcheckpoint.storage import open_store
 from scripts.benchmarks.measure import add_row
 
@@ -78,12 +83,19 @@ def _placement(sharding):
     return Shard(sharding[0]) if sharding[1] == 1 else _StridedShard(sharding[0], split_factor=sharding[1])
 
 
+class Mesh:
+    """All that planning asks of a DeviceMesh."""
+
+    mesh_dim_names = None
+
+    def __init__(self, shape, coordinate):
+        self.shape, self.mesh, self.get_coordinate = shape, np.array(shape), lambda: coordinate
+        self.ndim, self.size = len(shape), shape.__getitem__
+
+
 def _tensors(kind, mesh, coordinate, parameters):
     """A rank's entries, on the meta device, each with its parameter's spec."""
-    meshes = {
-        n: type("Mesh", (), {"shape": mesh[:n], "mesh": np.array(n), "get_coordinate": lambda _, n=n: coordinate[:n]})()
-        for n in (1, 2)
-    }
+    meshes = {dims: Mesh(mesh[:dims], coordinate[:dims]) for dims in (1, 2)}
     step, found = torch.empty((), device="meta"), []
     for name, spec in parameters.items():
         local = torch.empty(_cut(spec, kind, mesh, coordinate).local, device="meta")
@@ -168,17 +180,11 @@ def simulate(layout, world):
         tables = (list(assigned.tables.tilings), list(map(list, assigned.tables.rank_lists)))
         data = manifests.encode(manifests.Manifest("0" * 12, world, assigned.tensors, entries, {}, *tables, files))
     del found, assigned, files, claims, sent, writes
-    with loader:
-        catalog = native.catalog_of(open_store("unread"), manifests.decode(data, "manifest"))
-        described, opened = describe(tensors, {}), set()
-        for bundle, members in zip(described.description.bundles, described.members, strict=True):
-            for piece in described.description.cuts[bundle.cut].pieces:
-                opened.update(f.name for m in members for f in catalog.tensors[tensors[m].name].indexes(piece.box))
+    with loader, uncollected():
+        claim, pooled, opened = _plan_load(data, tensors, world)
     taken = {kind: sorted(held.name for held, _ in each.tensors) for kind, each in kinds.items()}
-    with loader:
-        everything = digest_of(stored := sorted(catalog.tensors))
-    pooled = {digest_of(listed): listed for listed in (*taken.values(), stored, [])}
-    claims = {kind: checks.Claims("", everything, digest_of(taken[kind]), digest_of([]), []) for kind in kinds}
+    pooled |= {digest_of(listed): listed for listed in taken.values()}
+    claims = {kind: msgspec.structs.replace(claim, taken=digest_of(taken[kind])) for kind in kinds}
     sent = wire.send(claims[kind] for kind, *_ in ranks), wire.send([pooled])
     with judge:
         pooled = wire.receive(sent[1], dict[int, list[str]])[0]
@@ -192,6 +198,21 @@ def simulate(layout, world):
         ("store traffic a rank", "kB"): wire.bytes / world / 1e3,
         ("files that a rank opens", "count"): len(opened),
     }
+
+
+def _plan_load(data, tensors, world):
+    """A rank's claims, their lists of names, and the files that it would open."""
+    catalog = native.catalog_of(open_store("unread"), manifests.decode(data, "manifest"))
+    wanted, opened = Wanted(Stored(catalog, 0, world, False), (), False, None), set()
+    for held in tensors:
+        if held.role is Role.PARAMETER:
+            wanted.stored.children(f"optimizer/{held.name}")
+        wanted.want_new(held.name, stored := wanted.stored.tensor(held.name), held)
+        for piece in wanted.cuts.of(held).pieces:
+            opened.update(file.name for file in stored.indexes(piece.box))
+    cuts = [wanted.cuts.of(held) for held in tensors]
+    claim, lists, _ = checks.claims_of(wanted, walk({"model": 0, "optimizer": 0}, Namer(None)), cuts, "")
+    return claim, lists, opened
 
 
 def _written(rank, described, shares):
