@@ -32,6 +32,7 @@ def _rank_main(job, rank, world, port, env, pipe):
     import torch.distributed as dist
 
     os.environ.update(env, RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world), GLOO_SOCKET_IFNAME="lo")
+    os.environ["RES_OPTIONS"] = "timeout:1"  # c10d looks up each connection's name, and a lost query costs 5 s
     gc.freeze()  # or the first full collection copies every page that the server's objects are on
     torch.set_num_threads(1)
     multiprocessing.set_start_method(None, force=True)  # data loaders start their workers as in any script
