@@ -56,7 +56,7 @@ def find_settings(adapter: Catalog, given: Store | None) -> Settings:
             return _parsed(config, store.where(name))
     raise NotFoundError(
         f"the adapter's settings are not at {' or '.join(store.where(name) for store, name in places)}. "
-        f"Pass the path of its {_FILE} as config="
+        f"Pass the path of its {_FILE} as config=, or on the command line as --lora-config"
     )
 
 
