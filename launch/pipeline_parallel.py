@@ -1,6 +1,6 @@
 """Tensor x pipeline parallelism with plain tensors, which a `Layout` places in the global ones.
 
-    torchrun --nproc-per-node 4 launch/pipeline_parallel.py runs/demo --tp 2 --steps 20
+torchrun --nproc-per-node 4 launch/pipeline_parallel.py runs/demo --tp 2 --steps 20
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Tensor parallelism alone. Resuming pipeline_parallel.py's run merges the stages within each rank.
 
-    torchrun --nproc-per-node 2 launch/tensor_parallel.py runs/demo --steps 40
+torchrun --nproc-per-node 2 launch/tensor_parallel.py runs/demo --steps 40
 """
 
 import argparse
