@@ -26,6 +26,9 @@ PER_RANK = "/%per_rank"
 SUBCLASS = "/%subclass"
 """`NAME/%subclass`: words for the tensor subclass whose inner tensors lie below NAME."""
 
+FAMILY = "/%family"
+"""`OPTIMIZER/%family/CLASS`: one of the optimizers there derives from this class of torch's, or from none."""
+
 RECIPE = "/%recipe"
 """`NAME/%recipe`: what a load needs to make the subclass NAME anew, if that is an optimizer's state."""
 

@@ -4,6 +4,7 @@ import copy
 import datetime
 import os
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -109,6 +110,15 @@ def own_tensor(module: nn.Module, key: str) -> torch.Tensor | None:
     """The module's own parameter or buffer of this name, without the cost or side effects of `getattr`."""
     found = module._parameters.get(key)
     return module._buffers.get(key) if found is None else found
+
+
+def swap(live: torch.Tensor, new: torch.Tensor) -> None:
+    """`swap_tensors`, also for a plain tensor that has weak references, as an RNN's weights do. They stay valid."""
+    held: Any = live
+    if type(live) is type(new) in (torch.Tensor, nn.Parameter) and weakref.getweakrefs(live) and held._use_count() == 1:
+        torch._C._swap_tensor_impl(live, new)
+    else:
+        torch.utils.swap_tensors(live, new)
 
 
 def dtensor_like(model: Any, local: torch.Tensor) -> Any:

@@ -3,6 +3,7 @@
 import datetime
 import pathlib
 import re
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -65,6 +66,14 @@ def test_a_write_through_a_view_changes_the_version():
     before = private.version_of(tensor)
     tensor[0].add_(1)
     assert private.version_of(tensor) > before
+
+
+def test_a_swap_keeps_weak_references():
+    live = nn.Parameter(torch.empty(2, device="meta"))
+    reference = weakref.ref(live)
+    private.swap(live, nn.Parameter(torch.ones(2)))
+    live.sum().backward()
+    assert reference() is live and live.tolist() == live.grad.tolist() == [1, 1]
 
 
 def test_the_schedulers_lists():

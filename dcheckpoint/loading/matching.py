@@ -16,7 +16,7 @@ from dcheckpoint.loading.stored import Stored
 from dcheckpoint.loading.trees import Within
 from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.state import nodes
-from dcheckpoint.state.optimizers import hold_master, masters_of
+from dcheckpoint.state.optimizers import hold_lone_masters, masters_of
 from dcheckpoint.state.tensors import Held, OnMesh
 from dcheckpoint.state.walk import Live
 
@@ -75,14 +75,24 @@ class _Matcher:
                 elif later.node is not None:
                     self.match(later.node, Within.OBJECT)
         wanted.stored.per_rank = False
-        held_masters = {id(p.tensor): p.master for node in self.live.optimizers for g in node.groups for p in g}
-        for key, (master, parameter) in masters_of(entries).items():
-            if key not in loaded and (target := wanted.target_of(parameter)) is not None:
-                held = held_masters.get(key) or hold_master(entries, "optimizer", master, parameter)
-                if held.specs == parameter.specs and dtypes.holds(parameter.local.dtype, target.stored.dtype):
-                    wanted.finishers.append(functools.partial(held.local.copy_, parameter.local))
-                else:
-                    wanted.want(target.name, target.stored, held, target.placed_as, cast=True)
+        self._refresh_masters(loaded)
+
+    def _refresh_masters(self, loaded: set[int]) -> None:
+        """Master weights that get no saved ones take what their parameter gets."""
+        wanted, entries = self.wanted, self.live.entries
+        stale = {key: pair for key, pair in masters_of(entries).items() if key not in loaded}
+        if not stale:
+            return
+        masters = {id(p.tensor): p.master for node in self.live.optimizers for g in node.groups for p in g}
+        lone = {key: pair for key, pair in stale.items() if masters.get(key) is None and wanted.target_of(pair[1])}
+        masters |= zip(lone, hold_lone_masters(entries, lone.values()), strict=True)
+        for key, (_, parameter) in stale.items():
+            if (held := masters.get(key)) is None or (target := wanted.target_of(parameter)) is None:
+                continue
+            if held.specs == parameter.specs and dtypes.holds(parameter.local.dtype, target.stored.dtype):
+                wanted.finishers.append(functools.partial(held.local.copy_, parameter.local))
+            else:
+                wanted.want(target.name, target.stored, held, target.placed_as, cast=True)
 
     def _match_own(self, node: nodes.Own) -> None:
         wanted, stored, name, marker = self.wanted, self.wanted.stored, node.name, node.marker

@@ -17,7 +17,7 @@ from dcheckpoint.sharding.specs import Flat
 from dcheckpoint.state import nodes
 from dcheckpoint.state.entries import Entries
 from dcheckpoint.state.modules import sharded_state
-from dcheckpoint.state.optimizers import EXTRA, NOT_OPTIONS, flat_specs
+from dcheckpoint.state.optimizers import EXTRA, NO_FAMILY, NOT_OPTIONS, family_of, flat_specs
 from dcheckpoint.state.roles import MOMENTS, Role
 from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OneShard, OnMesh
 
@@ -44,6 +44,12 @@ def match_optimizer(wanted: Wanted, node: nodes.Optimizer, entries: Entries, mat
     """Gives the `id` of each master weight that it sees to."""
     if wanted.ignored(node.name):
         return set()
+    family, saved = family_of(node.holder), wanted.stored.children(node.name + names.FAMILY)
+    if saved and family not in saved and NO_FAMILY not in (family, *saved):
+        raise MismatchError(
+            f"{node.name} is {type(node.holder).__name__} here, which cannot use the states of the saved "
+            f"{' and '.join(saved)}. Leave it out of the state to start it afresh"
+        )
     where = stored_names(wanted, node, entries)
     states: dict[Any, tuple[Any, dict[Any, Any]]] = {}
     options, masters = [], set()

@@ -136,6 +136,6 @@ def _replace(held: Held) -> None:
         new = nn.Parameter(new, live.requires_grad)
     vars(new).update(vars(live))
     try:
-        torch.utils.swap_tensors(live, new)
+        torch_private.swap(live, new)
     except RuntimeError as error:
         raise refusal(held.name, f"it cannot be given new memory while it is in use: {error}") from error

@@ -31,7 +31,7 @@ def _saved(wanted: Wanted, node: nodes.Node) -> Any:
     """An optimizer's state comes as its `state_dict` would give it, and anything else as it was stored."""
     if isinstance(node, nodes.Later) and isinstance(node.node, nodes.Optimizer):
         return _saved_optimizer(wanted, node.node)
-    if isinstance(node, nodes.Container) and _holds_objects(node):
+    if isinstance(node, nodes.Container) and trees.holds_objects(node):
         items = {key: _saved(wanted, child) for key, child in node.children.items()}
         return items if isinstance(node.container, Mapping) else list(items.values())
     return trees.create(wanted, node.name) if wanted.stored.any_mine(node.name) else None
@@ -44,12 +44,6 @@ def _saved_optimizer(wanted: Wanted, node: nodes.Optimizer) -> dict[str, Any]:
         for listed, group in zip(node.state["param_groups"], node.groups, strict=True)
     ]
     return {"state": {p.key: trees.create(wanted, p.name) for p in mine}, "param_groups": groups}
-
-
-def _holds_objects(node: nodes.Node) -> bool:
-    if isinstance(node, nodes.Container):
-        return any(map(_holds_objects, node.children.values()))
-    return not isinstance(node, Held | nodes.Value)
 
 
 def _give(wanted: Wanted, node: nodes.Node, state: Any) -> Any:
@@ -84,11 +78,11 @@ def _give(wanted: Wanted, node: nodes.Node, state: Any) -> Any:
 def _give_container(wanted: Wanted, node: nodes.Container, state: Any) -> Any:
     if isinstance(state, Mapping if isinstance(node.container, Mapping) else Sequence):
         given = dict(state if isinstance(state, Mapping) else enumerate(state))
-    elif _holds_objects(node):
+    elif trees.holds_objects(node):
         given = {}
     else:
         return state
-    if lacking := [key for key, child in node.children.items() if key not in given and _holds_objects(child)]:
+    if lacking := [key for key, child in node.children.items() if key not in given and trees.holds_objects(child)]:
         raise MismatchError(f"{node.name}: what on_resize gave has no state for {some(lacking)}")
     items = {key: _give(wanted, node.children[key], v) if key in node.children else v for key, v in given.items()}
     return trees.rebuilt(wanted, node, items, trees.Within.USER)

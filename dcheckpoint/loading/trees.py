@@ -124,15 +124,17 @@ def match_value(wanted: Wanted, name: str, live: Any, within: Within) -> Any:
 
 
 def merged(wanted: Wanted, name: str, live: Any, saved: Any, within: Within) -> Any:
-    """The saved value, with the keys of a live dict that it lacks kept and counted as missing."""
+    """The saved value, with the named fields of a live dict that it lacks kept and counted as missing."""
     if isinstance(live, Mapping) and isinstance(saved, MutableMapping):
         if wanted.stored.catalog.format == "dcp" and set(map(type, live)) == {int}:  # it made text of the keys
             saved = _refilled_copy(live, {_key("int dict", names.escape(key)): item for key, item in saved.items()})
+        is_tally = isinstance(live, collections.Counter | collections.defaultdict)
         for key, item in live.items():
             if key in saved and not (wanted.ignores or isinstance(item, Mapping | list)):
                 continue
             below = f"{name}/{names.escape(key)}"
-            if wanted.ignored(below) or (key not in saved and within is not Within.DEEPER):
+            is_asked_for = within is not Within.DEEPER and type(key) is str and not is_tally
+            if wanted.ignored(below) or (key not in saved and is_asked_for):
                 wanted.lack(below)
                 saved[key] = item
             elif key in saved:
@@ -199,17 +201,24 @@ def match_container(wanted: Wanted, node: nodes.Container, within: Within, match
         items[key] = match(child, within.inner())
     if reshapes:
         known = set(levels.values())
+        takes_tensors = within is not Within.USER or (not is_mapping and not holds_objects(node))
         for level in stored.children(name):
             below = prefix + level
             if level not in known and stored.any_mine(below) and not wanted.ignored(below):
                 holds_tensors = any(entry in stored.catalog.tensors for entry in stored.below(below))
-                # A tensor that a user's own dict does not name is unexpected, as one of a module's would be.
-                if not (is_mapping and within is Within.USER and holds_tensors):
+                # A tensor that a user's dict, or list of modules, does not name is unexpected, as a module's would be.
+                if takes_tensors or not holds_tensors:
                     items[_key(kind, level) if is_mapping else _position(level, name)] = create(wanted, below)
     new = rebuilt(wanted, node, items, within)
     if within is not Within.USER and (word, type(new)) in (("tuple", list), ("list", tuple)):
         return tuple(new) if word == "tuple" else list(new)
     return new
+
+
+def holds_objects(node: nodes.Node) -> bool:
+    if isinstance(node, nodes.Container):
+        return any(map(holds_objects, node.children.values()))
+    return not isinstance(node, Held | nodes.Value)
 
 
 def _is_data(node: nodes.Node) -> bool:

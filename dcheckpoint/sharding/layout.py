@@ -90,6 +90,10 @@ class Layout:
         """The same from the patterns that end in a `Flat` alone. Those that cut a weight often match its states too."""
         return self._flats.find(own)
 
+    def flat_owners(self, key: str) -> list[str]:
+        """The optimizers under which patterns give flat ranges to the parameters below the top-level `key`."""
+        return sorted({pattern.partition(f"/{key}/")[0] for pattern in self.splits if f"/{key}/" in pattern})
+
     def first_number(self, own: str) -> re.Match[str] | None:
         """The outermost number in a name that `indices` covers."""
         return next((number for number in _NUMBER.finditer(own) if self._indices_at(number) is not None), None)

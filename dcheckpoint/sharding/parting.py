@@ -69,4 +69,6 @@ def parting_of_chunks(shape: Shape, boxes: Sequence[Box]) -> Parting | None:
 
 
 def _real_splits(cut: Cut) -> list[Split]:
-    return [split for split in cut.splits if isinstance(split, Split) and split.parts > 1]
+    """One of a single part counts only if it is alone, and pads."""
+    splits = [split for split in cut.splits if isinstance(split, Split)]
+    return [split for split in splits if split.parts > 1 or (len(splits) == 1 and split.size is not None)]

@@ -1,6 +1,7 @@
 """An optimizer's state under the names of its parameters."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +17,16 @@ from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OnMesh, recipe_of
 
 NOT_OPTIONS = ("params", "param_names")
 EXTRA = "extra_state"
+NO_FAMILY = "other"
 
 Describe = Callable[[str, Any], nodes.Node]
 """Makes the node of anything else, under a name that is global already."""
+
+
+def family_of(optimizer: object) -> str:
+    """The class of torch's whose states it keeps, such as Adam for AdamW."""
+    stock = [kind for kind in type(optimizer).__mro__ if getattr(torch.optim, kind.__name__, None) is kind]
+    return stock[-2].__name__ if len(stock) > 1 else NO_FAMILY
 
 
 def masters_of(entries: Entries) -> dict[int, tuple[torch.Tensor, Held]]:
@@ -45,6 +53,17 @@ def flat_specs(entries: Entries, optimizer: str, parameter: Held, key: str) -> S
         return None
     inherited = Rows if len(specs) > 1 else Rows | Split
     return (*(spec for spec in parameter.specs if isinstance(spec, inherited)), *specs)
+
+
+def hold_lone_masters(entries: Entries, pairs: Iterable[tuple[torch.Tensor, Held]]) -> Iterator[Held]:
+    """Master weights whose optimizer is not in the state. Only the layout's patterns show what that is called."""
+    owners = functools.cache(entries.namer.layout.flat_owners)
+    apart = Entries(entries.namer)  # or the load would count the optimizer's key as asked for
+    apart.own_names = entries.own_names
+    for master, parameter in pairs:
+        known = owners(names.top_key(entries.own_names.get(parameter.name, parameter.name)))
+        owner = next((name for name in known if flat_specs(entries, name, parameter, names.MASTER)), "optimizer")
+        yield hold_master(apart, owner, master, parameter)
 
 
 def hold_master(entries: Entries, optimizer: str, master: torch.Tensor, parameter: Held) -> Held:
@@ -96,7 +115,7 @@ def describe_optimizer(
         options = {option: value for option, value in source.items() if option not in NOT_OPTIONS}
         entries.add_value([parameter.name + names.OPTIONS for parameter in group], options)
         groups.append(group)
-    entries.add_value([name + names.KIND], "optimizer")
+    entries.add_value([name + names.KIND, f"{name}{names.FAMILY}/{family_of(holder)}"], "optimizer")
     rest = {key: value for key, value in state.items() if key not in ("state", "param_groups")}
     rest |= {"state": states} if states else {}
     extra = describe(f"{name}/{EXTRA}", rest) if rest else None

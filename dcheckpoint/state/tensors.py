@@ -19,6 +19,7 @@ from dcheckpoint.state.roles import Role
 
 PLAIN_TYPES = (torch.Tensor, nn.Parameter)
 _TENSOR_PARALLEL = ("tp", "tensor", "tensor_parallel")
+_DATA_PARALLEL = ("dp", "fsdp", "data")
 
 
 class OnMesh(NamedTuple):
@@ -219,10 +220,13 @@ class Cuts:
 
 def _inner_cut(mesh: Any, shardings: list[Sharding]) -> tuple[int, int, int] | None:
     """What the mesh dimension that is named for tensor parallelism does, or else the last one."""
-    named = [at for at, name in enumerate(mesh.mesh_dim_names or ()) if str(name).lower() in _TENSOR_PARALLEL]
+    labels = [str(name).lower() for name in mesh.mesh_dim_names or ()]
+    named = [at for at, label in enumerate(labels) if label in _TENSOR_PARALLEL]
     at = named[0] if named else mesh.ndim - 1
     sharding, parts = shardings[at], mesh.size(at)
-    return None if sharding is None or parts == 1 else (sharding[0], parts, 0 if named else mesh.ndim)
+    if sharding is None or parts == 1 or (labels and labels[at].startswith(_DATA_PARALLEL)):
+        return None
+    return sharding[0], parts, 0 if named else mesh.ndim
 
 
 def sharding_of(placement: Any, ndim: int) -> Sharding:

@@ -33,7 +33,7 @@ class Live:
 
 def walk(state: Any, namer: Namer) -> Live:
     """Describe `state`. It is left as it is, except that FSDP2 modules reshard."""
-    if isinstance(state, nn.Module | Parts | Trainable):
+    if isinstance(state.obj if isinstance(state, PerRank) else state, nn.Module | Parts | Trainable):
         state = {"model": state}
     if not isinstance(state, Mapping):
         raise CheckpointError(f"the state must be a dict or a module, not a {type(state).__name__}")

@@ -18,7 +18,7 @@ from dcheckpoint.weights.assembled import Part, assembled
 def of_tp_rank(catalog: Catalog, rank: int) -> Catalog:
     """The catalog with each tensor that tensor parallelism cut replaced by the piece that `rank` held."""
     partings, degree = _partings(catalog, rank)
-    pieces = cache(lambda parting, shape: parting.piece(shape, rank))
+    pieces = cache(lambda parting, shape: parting.piece(shape, rank if parting.parts > 1 else 0))
 
     @cache  # which keeps tied tensors one object
     def piece_of(tensor: StoredTensor, parting: Parting) -> StoredTensor:
@@ -58,11 +58,11 @@ def _partings(catalog: Catalog, rank: int) -> tuple[dict[str, Parting], int]:
     if several := [name for name, parting in cut.items() if not parting.parts]:
         raise unknown(f"{some(several, 2)} had more than one cut")
     # Data parallelism cuts dimension 0 alone, so a mesh dimension that cuts any other is the tensor-parallel one.
-    meshes = {0} if any(not p.mesh for p in cut.values()) else {p.mesh for p in cut.values() if p.dim}
+    meshes = {0} | {parting.mesh for parting in cut.values() if parting.dim}
     partings = {name: parting for name, parting in cut.items() if parting.mesh in meshes}
-    if cut and not partings:
+    degrees = {parting.parts: name for name, parting in partings.items() if parting.parts > 1}
+    if len(partings) < len(cut) and not degrees:
         raise unknown("only first dimensions were cut, as FSDP does too, and no mesh dimension is recorded as 'tp'")
-    degrees = {parting.parts: name for name, parting in partings.items()}
     if len(degrees) > 1:
         raise unknown(" and ".join(f"{name} had {parts} parts" for parts, name in list(degrees.items())[:2]))
     return partings, next(iter(degrees), 1)

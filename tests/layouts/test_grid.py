@@ -1,6 +1,5 @@
 """Every layout loads what every layout saved, bit for bit."""
 
-import functools
 import traceback
 
 import numpy as np
@@ -32,38 +31,38 @@ def differences(found, expected):
 
 def build(layout, seed):
     world, make = LAYOUTS[layout]
-    if world == 1:
+    if world == 1 and dist.is_initialized():
         dist.destroy_process_group()
     return make(seed)
 
 
+def options(trainer):
+    return {"layout": trainer.layout, "group": trainer.group}
+
+
 def train_and_save(rank, layout, seed, path):
-    trainer = build(layout, seed)
+    """Gives what was saved, and how a run that resumes from it differs from one that goes on."""
+    trainer, resumed = build(layout, seed), build(layout, 99)
     if trainer is None:
-        return None
+        return path, None, []
     for step in range(2):
         trainer.step(step)
-    dc.save(trainer.state, path, layout=trainer.layout, group=trainer.group)
+    dc.save(trainer.state, path, **options(trainer))
     saved = snapshot(trainer)
-    trainer.step(2)
-    return path, saved, snapshot(trainer)
+    dc.load(resumed.state, path, **options(resumed))
+    for run in (trainer, resumed):
+        run.step(2)
+    return path, saved, differences(snapshot(resumed), snapshot(trainer))
 
 
 def load_all(rank, layout, sources):
-    """Loads its own checkpoint into a fresh job and trains on, and then loads each over the one before."""
+    """Loads each over the one before, every other time into an optimizer with no states."""
     trainer, faults = build(layout, 99), {}
-    if trainer is None:
-        return {}
-    options = {"layout": trainer.layout, "group": trainer.group, "cast": trainer.cast}
-    path, _, later = sources[layout]
-    dc.load(trainer.state, path, **options)
-    trainer.step(2)
-    faults["resumed"] = differences(snapshot(trainer), later)
-    for source, (path, saved, _) in sources.items():
+    for source, (path, saved, _) in sources.items() if trainer else ():
         for optimizer in (scheduler.optimizer for scheduler in trainer.schedulers if len(faults) % 2):
             getattr(optimizer, "optim", optimizer).state.clear()
         try:
-            dc.load(trainer.state, path, **options)
+            dc.load(trainer.state, path, cast=trainer.cast, **options(trainer))
             faults[source] = differences(snapshot(trainer), saved)
         except (dc.CheckpointError, AssertionError):
             faults[source] = [traceback.format_exc()]
@@ -79,11 +78,6 @@ def sources(tmp_path_factory):
     }
 
 
-@pytest.fixture(scope="module")
-def loaded(sources):
-    return functools.cache(lambda layout: run_ranks(LAYOUTS[layout][0], load_all, layout, sources))
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_trains_and_stores_the_unsharded_model(sources, layout):
     path, saved, _ = sources[layout]
@@ -97,12 +91,13 @@ def test_each_layout_trains_and_stores_the_unsharded_model(sources, layout):
         assert torch.equal(stored, torch.tensor(saved[name, key]).to(stored.dtype)), (name, key)
 
 
-@pytest.mark.parametrize("destination", LAYOUTS)
-def test_a_resumed_run_is_bit_identical(loaded, destination):
-    assert [fault for faults in loaded(destination) if faults for fault in faults["resumed"]] == []
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_resumed_run_is_bit_identical(sources, layout):
+    assert sources[layout][2] == []
 
 
 @pytest.mark.parametrize("destination", LAYOUTS)
-def test_every_source_loads_exactly(loaded, destination):
-    for faults in filter(None, loaded(destination)):
-        assert not {source: faults[source][:3] for source in LAYOUTS if faults[source]}
+def test_every_source_loads_exactly(sources, destination):
+    each = run_ranks(LAYOUTS[destination][0], load_all, destination, sources)
+    assert list(each[-1]) == list(LAYOUTS)
+    assert not {source: found[:3] for faults in each for source, found in faults.items() if found}

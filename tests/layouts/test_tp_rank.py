@@ -51,6 +51,7 @@ def test_dtensors_and_what_is_unknown(tmp_path):
             if name != "columns":
                 dcp.save({"model": model.state_dict()}, checkpoint_id=tmp_path / f"{name} dcp")
         dc.save(Model(0), tmp_path / "replicas")
+        dc.save(fsdp2(Model(0), grid["dp"]), tmp_path / "named")
         dc.save(nn.Linear(2, 2 + rank), tmp_path / "undeclared")
         row, column = divmod(rank, 2)
         layouts = {
@@ -75,7 +76,8 @@ def test_dtensors_and_what_is_unknown(tmp_path):
             for key, tensor in whole.items()
         }
         assert_same(weights(dc.open(tmp_path / name, tp_rank=1)), expected)
-    assert_same(weights(dc.open(tmp_path / "replicas", tp_rank=0)), whole)
+    for name in ("replicas", "named"):
+        assert_same(weights(dc.open(tmp_path / name, tp_rank=0)), whole)
     assert_same(dc.open(tmp_path / "few", tp_rank=1)["few"].read(), torch.empty(0))
     unknown = {"fsdp": "first dimensions", "fsdp dcp": "first dimensions", "over dcp": "more than one cut"}
     unknown |= {"twice": "more than one cut", "degrees": "a had 2 parts and b had 4", "undeclared": "differed"}

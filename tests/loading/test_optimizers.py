@@ -145,6 +145,18 @@ def test_several_optimizers_of_one_model(tmp_path):
         dc.load(swapped, tmp_path)
 
 
+def test_another_kind_of_optimizer_is_refused_before_anything_changes(tmp_path):
+    saved = train(paired(network(0), optim.AdamW))
+    dc.save(saved, tmp_path)
+    live = paired(network(1), optim.SGD, momentum=0.9)
+    with pytest.raises(dc.CheckpointError, match=r"optimizer is SGD here.*saved Adam"):
+        dc.load(live, tmp_path)
+    assert_same(live, paired(network(1), optim.SGD, momentum=0.9))
+    live = paired(network(1), optim.Adam)
+    dc.load(live, tmp_path)
+    assert_same(train(live), train(saved))
+
+
 def test_a_parameter_that_is_not_in_the_state_is_refused(tmp_path):
     with pytest.raises(dc.CheckpointError, match=r"optimizer: parameter 0 of group 0.*not in the state"):
         dc.save({"optimizer": optim.Adam(network(0).parameters())}, tmp_path)

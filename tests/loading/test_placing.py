@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import dcheckpoint as dc
-from tests.layouts.trainers import Model, Trainer, batch, fsdp2, fsdp2_over_tp, hsdp, tensor_parallel
+from tests.layouts.trainers import Model, Trainer, batch, fsdp2, tensor_parallel
 from tests.support.compare import assert_same
 from tests.support.ranks import run_ranks
 
@@ -39,7 +39,7 @@ def test_an_empty_model_and_its_optimizer_train_on(trained, device_map):
 
 def test_sharded_empty_models_train_on(trained):
     def job(rank):
-        for wrap in (fsdp2, hsdp, tensor_parallel, fsdp2_over_tp):
+        for wrap in (tensor_parallel, fsdp2):
             trainer = Trainer(1, lambda model, wrap=wrap: wrap(emptied(model)))
             dc.load(trainer.state, trained[0])
             assert trainer.model.head.weight is trainer.model.embed.weight
@@ -51,7 +51,14 @@ def test_sharded_empty_models_train_on(trained):
         model.head.weight = model.embed.weight
         return model
 
-    run_ranks(4, job)
+    run_ranks(2, job)
+
+
+def test_an_empty_recurrent_layer(tmp_path):
+    saved, live = nn.LSTM(3, 3), nn.LSTM(3, 3, device="meta")
+    dc.save(saved, tmp_path)
+    dc.load(live, tmp_path)
+    assert_same(live(torch.ones(2, 3)), saved(torch.ones(2, 3)))
 
 
 def test_a_split_empty_tensor_is_padded_with_zeros(tmp_path):

@@ -81,7 +81,7 @@ def test_values_buffers_and_parameters_that_differ(tmp_path):
         dc.load(live | {"model": dc.PerRank(live["model"])}, tmp_path / "diverged")
         assert_same(live, stepped(rank))
         with warnings.catch_warnings(action="error"):
-            dc.save({"model": dc.PerRank(linear(rank))}, tmp_path / "declared")
+            dc.save(dc.PerRank(linear(rank)), tmp_path / "declared")
 
     run_ranks(3, job)
     for key in ("value", "ragged"):

@@ -95,7 +95,7 @@ def test_a_recorded_parting_gives_each_part_again(shape, data):
     held = splitter(data, len(shape), shape.__getitem__)[0](whole)
     cuts = [with_specs(Cut.whole(tensor.shape), (split,)) for tensor, split in held]
     parting = parting_of(cuts)
-    assert (parting is None) == (len(held) == 1)
+    assert (parting is None) == (len(held) == 1 and held[0][1].size is None)
     for rank, (tensor, _) in enumerate(held if parting else ()):
         try:
             local, placed = parting.piece(shape, rank)

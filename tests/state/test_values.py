@@ -129,6 +129,20 @@ def test_containers_and_tensors_are_loaded_in_place(tmp_path):
     assert nested["sums"][0] is first
 
 
+def test_a_rollback_drops_later_items_but_no_named_field(tmp_path):
+    saved = {"losses": {100: 1.0}, "seen": collections.Counter("a"), "fields": {"step": 1}}
+    dc.save(saved, tmp_path)
+    live = {"losses": {100: 1.0, 200: 0.5}, "seen": collections.Counter("ab"), "fields": {"step": 2, "new": 3}}
+    assert dc.load(live, tmp_path, strict=False).missing == ["fields/new"]
+    assert_same(live, saved | {"fields": {"step": 1, "new": 3}})
+
+
+def test_a_list_of_modules_does_not_grow(tmp_path):
+    dc.save({"chunks": [nn.Linear(1, 1), nn.Linear(1, 1)]}, tmp_path)
+    with pytest.raises(dc.CheckpointError, match="no rank takes its chunks/1/bias"):
+        dc.load({"chunks": [nn.Linear(1, 1)]}, tmp_path)
+
+
 def test_one_placeholder_under_several_names_takes_each_value(tmp_path):
     saved = {"a": [1], "b": [2], "c": {"x": 1}, "d": {"y": 2}}
     dc.save(saved, tmp_path)
