@@ -47,7 +47,8 @@ class SignalHandler:
 
     def _step_aside(self) -> bool:
         """Put the earlier handler back, unless a later one has taken over."""
-        if signal.getsignal(signal.SIGTERM) is not self:
+        current: object = signal.getsignal(signal.SIGTERM)
+        if current is not self:
             return False
         signal.signal(signal.SIGTERM, self._successor())
         return True
