@@ -114,6 +114,10 @@ class _Matcher:
                 wanted.skipped.append(name)
                 wanted.notes.append(f"{name} keeps its live state: it {sizes}")
             return
+        note = name + names.PER_RANK
+        if not stored.resized and note in stored.catalog.values and not stored.is_mine(note):
+            wanted.lack(name)  # only other ranks saved one
+            return
         outer, stored.per_rank = stored.per_rank, True
         new = self.match(node.inner, Within.USER)
         stored.per_rank = outer

@@ -4,13 +4,13 @@ import functools
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.tensor import init_device_mesh
 
 import dcheckpoint as dc
+from tests.layouts.trainers import holder
 from tests.support.compare import assert_same
 from tests.support.ranks import run_ranks
 
@@ -186,7 +186,6 @@ def test_stages_with_different_keys_and_one_with_no_parameters(tmp_path):
         live = stage(2 - rank, 1)
         dc.load(live, tmp_path / "stages")
         assert_same(live, stage(2 - rank, 0))
-        dist.barrier()
 
     run_ranks(3, job)
     live = trainer(network(1)) | {"step": 1, "loader": None}
@@ -227,3 +226,42 @@ def test_accelerates_wrappers(tmp_path):
         assert_same([train(live), live], [train(saved), saved])
 
     run_ranks(1, job)
+
+
+def test_fsdp2_over_manual_splits_stages_and_experts(tmp_path):
+    def layers(weights):
+        return holder({f"blocks.{n}.w": nn.Parameter(w.clone()) for n, w in enumerate(weights)})
+
+    def stepped(model):
+        optimizer = optim.SGD(model.parameters(), 0.5, 0.9)
+        for parameter in model.parameters():
+            parameter.grad = parameter.detach().clone()
+        optimizer.step()
+        return {"model": model, "optimizer": optimizer}
+
+    whole = torch.arange(60.0).view(2, 6, 5)
+
+    def job(rank):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "other"))
+        part = mesh["other"].get_local_rank()
+        rows = [[0, 1, 4], [2, 3, 5]][part]
+        cuts = {
+            "sections": (whole[:, rows], dc.Layout({"*.w": dc.Split(0, part, 2, sections=(4, 2))})),
+            "columns": (whole.chunk(2, 2)[part], dc.Layout({"*.w": dc.Split(1, part, 2)})),
+            "experts": (whole[:, rows], dc.Layout(indices={"*.w": rows})),
+            "stages": (whole[part : part + 1], dc.Layout(indices={"model/blocks": [part]})),
+        }
+        saved = {name: stepped(fsdp.fully_shard(layers(own), mesh=mesh["dp"])) for name, (own, _) in cuts.items()}
+        for name, (_, layout) in cuts.items():
+            dc.save(saved[name], tmp_path / name, layout=layout)
+        for source, (name, (own, layout)) in zip(reversed(cuts), cuts.items(), strict=True):
+            model = fsdp.fully_shard(layers(own * 0), mesh=mesh["dp"])
+            live = {"model": model, "optimizer": optim.SGD(model.parameters())}
+            dc.load(live, tmp_path / source, layout=layout)
+            assert_same(live, saved[name])
+
+    run_ranks(4, job)
+    for path in tmp_path.iterdir():
+        live = stepped(layers(whole * 0))
+        dc.load(live, path)
+        assert_same(live, stepped(layers(whole)))

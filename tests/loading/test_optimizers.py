@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
@@ -280,7 +279,6 @@ def test_states_of_another_shape_under_sharding(tmp_path):
         for live, layout in (by_hand(5, 1 - rank), by_hand(5, rank, dim=1)):
             with pytest.raises(dc.CheckpointError, match=r"weight/(row|col)_var is not shaped like model/weight"):
                 dc.load(live, tmp_path / "split", layout=layout)
-        dist.barrier()
 
     run_ranks(2, job)
     live = paired(network(1), Factored)

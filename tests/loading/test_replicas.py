@@ -128,6 +128,9 @@ def test_per_rank_state_and_its_resizing(tmp_path):
         dc.load(live, tmp_path)
         assert_same(draws(), expected)
         assert_same({key: live[key].obj for key in own(0)}, own(rank))
+        dc.save({"one": dc.PerRank(5)} if rank else {}, tmp_path / "one")
+        live = {"one": dc.PerRank(0)}
+        assert (dc.load(live, tmp_path / "one", strict=False).missing, live["one"].obj) == (["one"], 5 * rank)
 
     run_ranks(2, job)
     for key in ("count", "equal"):

@@ -4,13 +4,12 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 
 import dcheckpoint as dc
-from dcheckpoint.dtypes import BY_NAME
+from dcheckpoint.dtypes import BITS_AS, BY_NAME
 from tests.support.compare import assert_same
 from tests.support.ranks import run_ranks
 
@@ -31,9 +30,8 @@ def test_every_dtype_and_shape(tmp_path):
         return found
 
     def raw(found):
-        return {name: [t.view(dc_bits[t.dtype.itemsize]) for t in tensors] for name, tensors in found.items()}
+        return {name: [t.view(BITS_AS[t.dtype.itemsize]) for t in tensors] for name, tensors in found.items()}
 
-    dc_bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     dc.save(state(0), tmp_path / "blocking")
     dc.async_save(state(0), tmp_path / "async").result()
     for name in ("blocking", "async"):
@@ -157,6 +155,12 @@ def test_uneven_empty_and_unsound_dtensors(tmp_path):
         assert_same(live, whole)
         assert_same({name: tensor.read() for name, tensor in dc.open(tmp_path / "rows").items()}, whole)
 
+        last = DeviceMesh("cpu", [2])
+        dc.save({"apart": distribute_tensor(whole["uneven"], last, [Shard(0)])}, tmp_path / "apart")
+        apart = distribute_tensor(torch.zeros(7, 2), last, [Shard(1)])
+        dc.load({"apart": apart}, tmp_path / "apart")
+        assert rank < 2 or torch.equal(apart.to_local(), whole["uneven"])
+
         partial = DTensor.from_local(torch.ones(7, 2), mesh, [Partial()])
         lying = DTensor.from_local(torch.ones([1, 3, 3][rank], 2), mesh, [Shard(0)], shape=(7, 2), stride=(2, 1))
         for tensor, cause in ((partial, "placement Partial"), (lying, "but the local tensor has the shape")):
@@ -199,36 +203,31 @@ def test_torchao_under_fsdp2(tmp_path):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     from torchao.optim import AdamW8bit
 
-    torch.compiler.set_stance("force_eager")
-    try:
-        torch.manual_seed(0)
-        plain = nn.Sequential(nn.Linear(128, 128))
-        dc.save(plain, tmp_path / "plain")
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(128, 128))
+    dc.save(plain, tmp_path / "plain")
 
-        def job(rank):
-            torch.compiler.set_stance("force_eager")
-            config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
-            wrapped = fully_shard(convert_to_float8_training(nn.Sequential(nn.Linear(128, 128)), config=config))
-            dc.load(wrapped, tmp_path / "plain")
-            dc.save(wrapped, tmp_path / "wrapped")
+    def job(rank):
+        torch.compiler.set_stance("force_eager")
+        config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+        wrapped = fully_shard(convert_to_float8_training(nn.Sequential(nn.Linear(128, 128)), config=config))
+        dc.load(wrapped, tmp_path / "plain")
+        dc.save(wrapped, tmp_path / "wrapped")
 
-            def train(model, optimizer):
-                model(torch.ones(2, 128)).square().sum().backward()
-                optimizer.step()
-                optimizer.zero_grad()
+        def train(model, optimizer):
+            model(torch.ones(2, 128)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
 
-            pairs = [(m, AdamW8bit(m.parameters())) for m in (fully_shard(copy.deepcopy(plain)) for _ in range(2))]
-            train(*pairs[0])
-            dc.save(dict(zip(("model", "optimizer"), pairs[0], strict=True)), tmp_path / "8bit")
-            dc.load(dict(zip(("model", "optimizer"), pairs[1], strict=True)), tmp_path / "8bit")
-            for pair in pairs:
-                train(*pair)
-            assert_same(pairs[1][0], pairs[0][0])
-            dist.barrier()
+        pairs = [(m, AdamW8bit(m.parameters())) for m in (fully_shard(copy.deepcopy(plain)) for _ in range(2))]
+        train(*pairs[0])
+        dc.save(dict(zip(("model", "optimizer"), pairs[0], strict=True)), tmp_path / "8bit")
+        dc.load(dict(zip(("model", "optimizer"), pairs[1], strict=True)), tmp_path / "8bit")
+        for pair in pairs:
+            train(*pair)
+        assert_same(pairs[1][0], pairs[0][0])
 
-        run_ranks(2, job)
-    finally:
-        torch.compiler.set_stance("default")
+    run_ranks(2, job)
     live = nn.Sequential(nn.Linear(128, 128))
     dc.load(live, tmp_path / "wrapped")
     assert_same(live, plain)
