@@ -32,6 +32,11 @@ class _Entry(msgspec.Struct, gc=False):
     data_offsets: tuple[int, int] = (0, -1)
 
 
+def is_shape(shape: Shape) -> bool:
+    """Whether a tensor can have a shape that came from a file."""
+    return not shape or (len(shape) <= _MOST_DIMENSIONS and min(shape) >= 0 and max(shape) < 2**62)
+
+
 def encode_header(slots: Iterable[tuple[str, Slot]], metadata: Mapping[str, str], length: int = 0) -> bytes:
     """The bytes before the first tensor, padded to `length` or else to a multiple of 64."""
     entries: dict[str, object] = {_METADATA: metadata}
@@ -66,12 +71,7 @@ def decode_header(text: bytes | bytearray | memoryview, data_size: int, where: s
             raise CheckpointError(f"{where}: {key!r} has the dtype {entry.dtype!r}, which torch cannot hold")
         if dtype is torch.float4_e2m1fn_x2 and shape:
             shape = (*shape[:-1], shape[-1] // 2)
-        if (
-            start < 0
-            or len(shape) > _MOST_DIMENSIONS
-            or (shape and min(shape) < 0)
-            or stop - start != math.prod(shape) * dtype.itemsize
-        ):
+        if start < 0 or not is_shape(shape) or stop - start != math.prod(shape) * dtype.itemsize:
             raise DamagedError(f"{where} is damaged: the shape and the size of {key!r} do not agree")
         if stop > data_size:
             raise DamagedError(f"{where} is cut short: {key!r} ends {stop - data_size} bytes past its end")

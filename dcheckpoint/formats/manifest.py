@@ -19,6 +19,7 @@ FORMAT = "dcheckpoint"
 VERSION = 1
 SIZE_LIMIT = 1 * GIB
 MAX_BLOCK = 1 * MIB
+MAX_RANKS = 1 << 20
 MAX_NAMES = 5_000_000
 MAX_NAME_TEXT = 512 * MIB
 
@@ -190,7 +191,7 @@ def _is_sound(manifest: Manifest) -> bool:
         return index is None or (0 <= index < len(lists) and len(lists[index]) == length)
 
     return (
-        manifest.world_size > 0
+        0 < manifest.world_size <= MAX_RANKS
         and len(known) == len(names)
         and known.issuperset(manifest.aliases.values())
         and all(tiling.is_sound() for tiling in tilings)

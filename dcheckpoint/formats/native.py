@@ -9,6 +9,7 @@ from dcheckpoint import dtypes
 from dcheckpoint.errors import DamagedError, MismatchError
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats.catalog import Boxed, Catalog, Extent, StoredTensor, StoredValue, Versions
+from dcheckpoint.formats.headers import is_shape
 from dcheckpoint.formats.manifest import VALUES, File, Manifest, Tensors, Values
 from dcheckpoint.formats.native_file import NativeFile
 from dcheckpoint.sharding.box import Box, Shape
@@ -80,9 +81,12 @@ class _Lowest(_Tensor):
     def extents(self, box: Box) -> list[Extent]:
         manifest, group = self._folder.manifest, self._group
         tiling, writers = manifest.tilings[group.tiling], manifest.rank_lists[group.writers]
+        found = super().extents(box)
+        if any(len(extent.box.shape) != len(self.shape) for extent in found):
+            raise DamagedError(f"{self._folder.store.url} is damaged: a part of {self._name} has other dimensions")
         return [
             extent
-            for extent in super().extents(box)
+            for extent in found
             if isinstance(extent.file, NativeFile)
             and any(writers[cell] == extent.file.entry.rank for cell in tiling.cells_in(extent.box))
         ]
@@ -103,6 +107,8 @@ class _Version(_Tensor):
             if not boxes:
                 raise DamagedError(f"{folder.store.url} lacks rank {owner}'s version of {name}")
             self.shape = _bounds(boxes)
+            if any(len(box.shape) != len(self.shape) for box in boxes):
+                raise DamagedError(f"{folder.store.url} is damaged: a part of {name} has other dimensions")
 
     def _candidates(self, box: Box) -> list[NativeFile]:
         return self._folder.files_of(self._owner)
@@ -157,7 +163,8 @@ def catalog_of(store: Store, manifest: Manifest) -> Catalog:
     groups = {name: group for group in manifest.tensors for name in group.names}
     size = manifest.size
     for group in manifest.tensors:
-        if group.dtype not in dtypes.BY_NAME or math.prod(manifest.tilings[group.tiling].shape) > size:
+        shape = manifest.tilings[group.tiling].shape
+        if group.dtype not in dtypes.BY_NAME or not is_shape(shape) or math.prod(shape) > size:
             raise DamagedError(f"{store.where(manifests.NAME)} is damaged: it describes an impossible tensor")
     tensors: dict[str, StoredTensor] = {}
     versions: dict[str, Versions] = {}

@@ -101,7 +101,7 @@ class NativeFile(DataFile):
         if not corner or not shape:
             return Box.whole(shape)
         numbers = corner.removesuffix("]").split(",")
-        if len(numbers) != len(shape) or not all(n.isdecimal() and len(n) < 20 for n in numbers):
+        if len(numbers) != len(shape) or not all(n.isdecimal() and len(n) < 19 for n in numbers):
             raise DamagedError(f"{self.url} is damaged: [{corner} is not an offset")
         return Box(tuple(map(int, numbers)), shape)
 

@@ -1,12 +1,12 @@
 """A process group, as far as agreeing needs one: who is in it, and a connection to its store."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from dcheckpoint.errors import CheckpointError, some
-from dcheckpoint.ranks.mail import store_errors
 from dcheckpoint.ranks.operation import Operation
 
 if TYPE_CHECKING:
@@ -20,10 +20,12 @@ class Ranks:
 
     All ranks must begin the operations of one `channel` in the same order, and finish the first round
     of one before they begin the next. Later rounds of different operations may run side by side.
+
+    A named channel is for a background thread, and has its own connection from the start.
     """
 
     def __init__(
-        self, group: "ProcessGroup | None" = None, timeout: float | None = None, channel: str = "main"
+        self, group: "ProcessGroup | None" = None, timeout: float | None = None, channel: str | None = None
     ) -> None:
         self.timeout = DEFAULT_TIMEOUT if timeout is None else timeout
         if isinstance(self.timeout, bool) or not isinstance(self.timeout, int | float) or not self.timeout > 0:
@@ -40,12 +42,24 @@ class Ranks:
             self.global_ranks: Sequence[int] = [0] if group is None else dist.get_process_group_ranks(group)
         except (KeyError, ValueError):
             raise CheckpointError("group has been destroyed, or was not made by torch.distributed") from None
+        self._connected = self.size == 1
         if group is not None and self.size > 1:
             # The first handle may own the server, which has to outlive `destroy_process_group`.
             self._server = group.get_group_store()
-            prefix = f"dcheckpoint/{channel}/{self.global_ranks[0]}+{self.size}"
-            with store_errors():
-                self.store = dist.PrefixStore(prefix, self._server.clone())
+            self._prefix = f"dcheckpoint/{channel or 'main'}/{self.global_ranks[0]}+{self.size}"
+            self.store = dist.PrefixStore(self._prefix, self._server)
+            if channel is not None:
+                self.connect()
+
+    def connect(self) -> None:
+        """Leave the group's connection, on which a wait of the training thread holds up all other threads.
+
+        Only background work needs this, and it can take seconds: the store looks up each connection's host name.
+        """
+        if not self._connected:
+            with contextlib.suppress(dist.DistError):  # the next request says that the store is gone
+                own = self._server.clone()  # type: ignore[attr-defined]
+                self.store, self._connected = dist.PrefixStore(self._prefix, own), True
 
     def begin(self, label: str) -> Operation:
         """A new operation. `label` says what it is, and ranks whose labels differ fail together."""

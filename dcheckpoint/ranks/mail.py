@@ -72,7 +72,7 @@ def post(store: dist.Store, letters: dict[str, Letter]) -> list[str]:
         batches[-1][key] = data
         room -= size
     for batch in batches:
-        store.multi_set(list(batch), list(batch.values()))
+        store.multi_set(list(batch), list(batch.values()))  # type: ignore[attr-defined]
     return [key for key, _ in items]
 
 

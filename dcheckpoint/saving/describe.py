@@ -76,7 +76,8 @@ class Described:
 
 
 def describe(tensors: Sequence[Held], ties: dict[int, str]) -> Described:
-    cuts, numbers = Cuts(), {}
+    cuts = Cuts()
+    numbers: dict[int, tuple[int, Cut]] = {}
     seen: dict[str, int] = {}
     bundled: dict[tuple[Any, ...], list[int]] = {}
     for index in sorted(range(len(tensors)), key=lambda index: tensors[index].name):

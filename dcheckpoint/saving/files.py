@@ -81,11 +81,12 @@ def _fitted(items: list[Item], room: int, cap: int) -> Iterator[tuple[Item, int,
     """Each item that fits, or its parts, with its bytes and a bound on those of its header entry."""
     for item in items:
         width = item.dtype.itemsize
-        size, entry = item.box.numel * width, len(item.name.encode()) + 80 + 20 * len(item.shape)
+        size, entry = item.box.numel * width, len(msgspec.json.encode(item.name)) + 80 + 20 * len(item.shape)
         if size + entry <= room:
             yield item, size, entry
         else:
-            for box in slabs(item.box, max(room - entry, cap // 2) // width):
+            # Under a cap that leaves next to no room, the files would be countless.
+            for box in slabs(item.box, (room - entry if room - entry > cap // 8 else cap // 2) // width):
                 yield msgspec.structs.replace(item, box=box), box.numel * width, entry
 
 

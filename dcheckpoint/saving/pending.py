@@ -31,7 +31,7 @@ class PendingSave(Future[SaveReport]):
 
     def run(self, in_background: bool = False) -> None:
         try:
-            report = self._work()
+            report = self._work(in_background)
         except BaseException as error:
             self._leave()
             if in_background:
@@ -46,9 +46,11 @@ class PendingSave(Future[SaveReport]):
             self._forget()
             self.set_result(report)
 
-    def _work(self) -> SaveReport:
+    def _work(self, in_background: bool) -> SaveReport:
         operation, work, earlier = self._job.pop()
         with operation:
+            if in_background:
+                operation.ranks.connect()
             if earlier is not None:
                 wait([earlier])
             return work()

@@ -192,7 +192,8 @@ def differences(found: Survey, families: list[int], digests: Sequence[Sequence[S
                             f"rank {rank} has two different tensors under the name {name}. Give the chunks of a "
                             "Parts their global numbers with Layout(indices=...), and keep redundant experts equal"
                         )
-            owners, first = [-1] * len(digests), {}
+            owners = [-1] * len(digests)
+            first: dict[tuple[tuple[int, int], ...], int] = {}
             for rank in sorted(held):
                 owners[rank] = first.setdefault(tuple(held[rank].items()), rank)
             differing.setdefault((index, tuple(owners)), []).append(name)
@@ -311,7 +312,8 @@ def _cut_cells(family: Family, slabs: int, writers: int, tensors: int) -> tuple[
     cut: dict[Box, list[_Holding]] = {}
     for cell in family.cells:
         box = cell[0][2].box
-        dim = next((d for d, length in enumerate(box.shape) if length > 1), 0)
+        evenly = (d for d, length in enumerate(box.shape) if length % slabs == 0 or length >= 8 * slabs)
+        dim = next(evenly, box.shape.index(max(box.shape)))
         start = box.offset[dim]
         for index, length in enumerate(filter(None, chunk_sizes(box.shape[dim], slabs))):
             slab, lead = box.along(dim, start, length), index * (tensors if slabs < writers else 1) % writers

@@ -157,6 +157,15 @@ def _label(path: Path) -> str:
         return "save"
 
 
+def _saver(path: Path, group: "ProcessGroup | None", timeout: float | None, **options: Any) -> Saver:
+    """For one save to `path`, which a bad argument on one rank fails on all."""
+    try:
+        return Saver(group=group, timeout=timeout, **options)
+    except CheckpointError:
+        with Ranks(group, timeout).begin(_label(path)):
+            raise
+
+
 def save(
     state: Any,
     path: Path,
@@ -172,9 +181,7 @@ def save(
 
     With `overwrite`, an earlier checkpoint at `path` stays loadable until the new one has committed.
     """
-    saver = Saver(
-        layout=layout, group=group, max_shard_size=max_shard_size, timeout=timeout, storage_options=storage_options
-    )
+    saver = _saver(path, group, timeout, layout=layout, max_shard_size=max_shard_size, storage_options=storage_options)
     return saver.save(state, path, overwrite=overwrite)
 
 
@@ -190,7 +197,5 @@ def async_save(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Future[SaveReport]:
     """Like `save`, but return a future after the snapshot. For repeated saves a `Saver` stalls less."""
-    saver = Saver(
-        layout=layout, group=group, max_shard_size=max_shard_size, timeout=timeout, storage_options=storage_options
-    )
+    saver = _saver(path, group, timeout, layout=layout, max_shard_size=max_shard_size, storage_options=storage_options)
     return saver.async_save(state, path, overwrite=overwrite)

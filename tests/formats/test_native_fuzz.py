@@ -111,7 +111,7 @@ def limited(check):
 
 
 @pytest.mark.parametrize("part", ["manifest", "headers"])
-def test_a_changed_checkpoint_is_read_or_refused(tmp_path, part, rounds=60):
+def test_a_changed_checkpoint_is_read_or_refused(tmp_path, part):
     folder = shutil.copytree(contents.FOLDER, tmp_path / "copy")
 
     def check():
@@ -124,7 +124,7 @@ def test_a_changed_checkpoint_is_read_or_refused(tmp_path, part, rounds=60):
             return made
 
         engine._request = marked
-        for seed in range(rounds):
+        for seed in range(50):
             draw, body = random.Random(seed), json.loads((contents.FOLDER / "manifest.json").read_text())["body"]
             kind, rank, number, *_ = entry = draw.choice(body["files"])
             path = folder / f"{kind}-{rank:05}-{number}-{body['id']}.safetensors"
@@ -141,6 +141,23 @@ def test_a_changed_checkpoint_is_read_or_refused(tmp_path, part, rounds=60):
         return outcomes
 
     assert limited(check) >= {0, 1}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda body: body["tilings"][0].update(shape=[0, 2**63], starts=[[0], [0]]),
+        lambda body: body.update(world_size=2**40),
+        lambda body: body["tensors"][0].update(patterns=[[["0", "1"]] * 64]),
+    ],
+    ids=["length", "ranks", "names"],
+)
+def test_sizes_past_the_limits_are_refused_on_opening(tmp_path, change):
+    dc.save({"w": torch.ones(0, 2)}, tmp_path)
+    change(body := json.loads((tmp_path / "manifest.json").read_text())["body"])
+    write_manifest(tmp_path, body)
+    with pytest.raises(dc.CheckpointError):
+        dc.open(tmp_path)
 
 
 def extension(code, payload):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import dcheckpoint as dc
 from dcheckpoint.loading import exchange
 from dcheckpoint.sizes import MIB
+from dcheckpoint.storage import open_store
 from dcheckpoint.storage.s3 import S3Store
 from tests.saving.states import assert_same, failure, store_keys
 from tests.support.proxy import Proxy, _Address, error_reply
@@ -44,10 +45,10 @@ def test_eight_ranks_fetch_each_byte_once(saved):
 
     def job(rank):
         S3Store.read_size = MIB  # so that a small checkpoint takes several steps
-        counts, keys = {}, store_keys()
+        counts, keys, store = {}, store_keys(), open_store(path, options)
 
-        def load(name, expected, source=lambda: path, **more):
-            dc.load(state := zeros(expected), source(), storage_options=options, **more)
+        def load(name, expected, source=store, **more):
+            dc.load(state := zeros(expected), source, **more)
             assert_same(state, expected)
             counts[name] = address.counts(reset=True) if rank == 0 else None
             dist.barrier()
@@ -62,7 +63,7 @@ def test_eight_ranks_fetch_each_byte_once(saved):
             load(name, pieces, layout=layout)
         # The same name is another tensor on each rank, and some ranks want nothing that the others do.
         own = "abc"[rank % 3]
-        view = lambda: dc.open(path, storage_options=options).renamed(lambda name: "w" if name == own else None)  # noqa: E731
+        view = dc.open(store).renamed(lambda name: "w" if name == own else None)
         load("views", {"w": weights()[own]}, view)
         assert store_keys() == keys
         return counts
@@ -84,12 +85,14 @@ def test_one_tensor_parallel_rank_alone_fetches_little_more_than_its_share(saved
 
 def test_a_failure_on_one_rank_reaches_all_and_the_next_load_works(saved, s3):
     (path, proxy), direct = saved, s3.options
-    proxy.inject(error_reply(403, "AccessDenied"), r"(?i)range: bytes=\d*-\d{7}\r.*", times=-1, after=0)
+    proxy.inject(error_reply(403, "AccessDenied"), r"(?i)range: bytes=\d*-\d{7}\r.*", times=-1)
     refusing = proxy.options
 
     def job(rank):
-        def load(options=direct, **more):
-            dc.load(state := zeros(weights()), path, storage_options=options, **more)
+        store = open_store(path, direct)
+
+        def load(source=store, **more):
+            dc.load(state := zeros(weights()), source, **more)
             assert_same(state, weights())
 
         def fail(*arguments):
@@ -105,7 +108,7 @@ def test_a_failure_on_one_rank_reaches_all_and_the_next_load_works(saved, s3):
         for culprit in (0, 2):
             assert f"rank {culprit}: broken" in failure(load, progress=fail if rank == culprit else None)
             break_once(culprit, exchange.Readers, "read")
-        error = failure(load, refusing if rank == 1 else direct)
+        error = failure(load, open_store(path, refusing) if rank == 1 else store)
         assert error.startswith("StorageError: rank 1") and "AccessDenied" in error
         assert store_keys() == keys
         break_once(1, exchange, "Buffer")

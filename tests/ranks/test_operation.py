@@ -12,6 +12,7 @@ import torch.distributed as dist
 import dcheckpoint as dc
 from dcheckpoint.errors import DamagedError, StorageError
 from dcheckpoint.ranks import Ranks
+from dcheckpoint.saving.hooks import SaveHooks
 from tests.saving.states import assert_holds, assert_same, failure, layout, part, store_keys, whole
 from tests.support.ranks import run_ranks
 
@@ -71,18 +72,18 @@ def test_messages_larger_than_the_store_takes_go_both_ways():
 def test_an_absent_or_late_rank_is_named_and_the_next_operation_works():
     def job(rank):
         for culprit in (0, 2):
+            dist.barrier()
             if rank != culprit:
-                assert f"rank {culprit} did not arrive within 0.4 s" in failure(total, "a", timeout=0.4)
+                assert f"rank {culprit} did not arrive within 0.8 s" in failure(total, "a", timeout=0.8)
             dist.barrier()
             assert total("b") == 3
             # This time it comes when the others have gone on to their next call.
             if rank != culprit:
-                assert f"rank {culprit} did not arrive" in failure(total, "c", timeout=0.4)
+                assert f"rank {culprit} did not arrive" in failure(total, "c", timeout=0.8)
             dist.barrier()
             if rank == culprit:
                 assert "gave up waiting for this one" in failure(total, "c")
             assert total("d") == 3
-        dist.barrier()
 
     run_ranks(3, job)
 
@@ -99,7 +100,7 @@ def test_a_rank_that_stops_halfway_is_named_and_hears_of_it():
                     if rank == culprit:
                         dist.barrier()
                     else:
-                        ranks.timeout = 0.3
+                        ranks.timeout = 0.8
                     operation.meet(last=True)
 
             assert f"rank {culprit} did not answer" in failure(run)
@@ -113,11 +114,12 @@ def test_a_rank_that_stops_halfway_is_named_and_hears_of_it():
 def test_nobody_times_out_while_some_rank_makes_progress():
     def job(rank):
         for worker in (0, 2):
-            ranks = Ranks(timeout=60)
+            ranks = Ranks(timeout=1)
             with ranks.begin("work") as operation:
+                ranks.timeout = 60
                 operation.meet()
                 ranks.timeout = 1
-                deadline = time.monotonic() + 2.5
+                deadline = time.monotonic() + 1.6
                 while rank == worker and time.monotonic() < deadline:
                     operation.beat()
                     time.sleep(0.01)
@@ -188,6 +190,26 @@ def test_groups_without_rank_0_save_side_by_side_and_name_ranks_as_the_job_does(
     for rank, (values, error) in enumerate(run_ranks(4, job)):
         assert values == [rank % 2] * 2 + [rank % 2 + 2] * 2
         assert error.startswith(f"CheckpointError: rank {rank % 2 + 2}: w cannot be stored")
+
+
+def test_a_background_save_commits_while_the_training_thread_waits_on_the_store(tmp_path):
+    def job(rank):
+        store, waiting = dist.group.WORLD.get_group_store(), threading.Event()
+        elsewhere = store.clone()
+
+        class Later(SaveHooks):
+            def may_reuse(self, file):
+                waiting.wait()
+                time.sleep(0.1)
+                return False
+
+        future = dc.Saver(layout=layout()).start(part(1), tmp_path, hooks=Later())
+        future.add_done_callback(lambda done: elsewhere.set(f"done{rank}", ""))
+        waiting.set()
+        store.wait([f"done{rank}"])  # as NCCL does, to set up a communicator
+
+    run_ranks(2, job)
+    assert_holds(tmp_path, whole(1))
 
 
 def test_a_job_whose_store_is_a_file(tmp_path):

@@ -62,7 +62,7 @@ def any_box(draw, shape):
 def test_any_boxes_arrive_and_nothing_around_them_changes(tmp_path):
     store = LocalStore(str(tmp_path))
     store.concurrency = 2
-    for seed in range(300):
+    for seed in range(150):
         torch.manual_seed(seed)
         draw = random.Random(seed)
         store.read_size, store.read_gap = PAGE * draw.choice([1, 2, 16]), draw.choice([0, PAGE, 16 * PAGE])

@@ -17,7 +17,6 @@ import torch.distributed as dist
 
 import dcheckpoint as dc
 
-FOLDER, BUCKET, PORT = sys.argv[1:]
 STATE = {"w": torch.arange(1000.0)}
 
 
@@ -101,4 +100,6 @@ def main():
     return None
 
 
-main()
+if __name__ == "__main__":
+    FOLDER, BUCKET, PORT = sys.argv[1:]
+    main()

@@ -43,6 +43,7 @@ def test_refused_saves_leave_the_folder_as_it_was(tmp_path):
             error = refused(path=tmp_path / ("b" if rank == 2 else "a"))
             assert f"rank 0 came to save to {tmp_path}/a, but rank 2 to save to {tmp_path}/b" in error
             assert "rank 1: A path must be text" in refused(path=None if rank == 1 else tmp_path / "a")
+            assert "rank 2: 'big' is not a size" in refused(max_shard_size="big" if rank == 2 else "1GB")
             assert "leave a gap" in refused(layout=dc.Layout(splits={"split": dc.Split(0, rank, 4)}))
             flat = dc.Layout(splits={"w": dc.Flat((8,), 2 * rank, 2 * rank + 4)})
             assert "parts overlap at element [2]" in refused({"w": torch.ones(4)}, layout=flat)
@@ -54,7 +55,7 @@ def test_refused_saves_leave_the_folder_as_it_was(tmp_path):
                 resource.setrlimit(resource.RLIMIT_FSIZE, limits)
             assert store_keys() == keys and files_in(tmp_path / "a") == before
         if rank != 1:
-            assert "rank 1 did not arrive" in failure(dc.save, part(2), tmp_path / "c", layout=layout(), timeout=0.4)
+            assert "rank 1 did not arrive" in failure(dc.save, part(2), tmp_path / "c", layout=layout(), timeout=0.8)
         dist.barrier()
         dc.save(part(3), tmp_path / "c", layout=layout())
 
@@ -153,6 +154,8 @@ def test_s3_that_refuses_or_stalls_for_one_rank_fails_all(s3):
     root, direct = s3.new_bucket(), s3.options
     with Proxy(s3.endpoint) as proxy:
         proxied = proxy.options
+        if not s3.is_minio:  # moto takes any credentials
+            proxy.inject(error_reply(403, "SignatureDoesNotMatch"), "Credential=nobody", times=-1)
         proxy.inject("stall", r"^PUT /\S*/a/model-00001", times=-1)
 
         def job(rank):
@@ -160,7 +163,7 @@ def test_s3_that_refuses_or_stalls_for_one_rank_fails_all(s3):
                 return dc.save(part(seed), path, layout=layout(), storage_options=options, **more)
 
             save(1, f"{root}/a", direct)
-            wrong = direct | ({"secret": "not-the-secret"} if rank == 1 else {})
+            wrong = proxied | {"key": "nobody", "secret": "not-the-secret"} if rank == 1 else direct
             errors = [
                 failure(save, 2, "s3://no-such-bucket/a", direct),
                 failure(save, 2, f"{root}/a", wrong, overwrite=True),

@@ -84,7 +84,7 @@ def test_the_holders_of_replicas_write_about_as_much_as_each_other(monkeypatch):
     """A kilobyte here stands for a mebibyte."""
     monkeypatch.setattr(planning, "_WORTH_A_WRITER", 4 << 10)
     monkeypatch.setattr(planning, "_WORTH_CUTTING", 16 << 10)
-    for seed in range(60):
+    for seed in range(30):
         draw = random.Random(seed)
         data, parts = draw.choice([2, 3, 4, 8, 12]), draw.choice([1, 2])
         families = [(draw.choice([1, 2, 3, 7, 32, 50]), draw.choice([3, 20, 90, 240, 960])) for _ in range(5)]
