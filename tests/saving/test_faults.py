@@ -18,7 +18,7 @@ from dcheckpoint.storage.local_files import LocalWriter
 from tests.saving.states import assert_holds, failure, files_in, layout, part, store_keys, whole
 from tests.support.proxy import Proxy, error_reply
 from tests.support.ranks import run_ranks
-from tests.support.s3 import SECRET
+from tests.support.s3 import KEY, SECRET
 
 
 def in_background(*arguments, **options):
@@ -156,7 +156,7 @@ def test_s3_that_refuses_or_stalls_for_one_rank_fails_all(s3):
         proxied = proxy.options
         if not s3.is_minio:  # moto takes any credentials
             proxy.inject(error_reply(403, "SignatureDoesNotMatch"), "Credential=nobody", times=-1)
-        proxy.inject("stall", r"^PUT /\S*/a/model-00001", times=-1)
+        proxy.inject("stall", rf"(?s)^PUT /\S*/a/model-00001.*Credential={KEY}", times=-1)
 
         def job(rank):
             def save(seed, path, options, **more):
