@@ -1,35 +1,26 @@
 """`load`: check everything on every rank, read, and only then hand over values and states."""
 
 import os
-import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from dcheckpoint.dtypes import BITS_AS
-from dcheckpoint.errors import CheckpointError, MismatchError, some
-from dcheckpoint.formats.catalog import Computed
+from dcheckpoint.errors import CheckpointError, some
+from dcheckpoint.garbage import uncollected
 from dcheckpoint.loading.checks import fit
+from dcheckpoint.loading.filling import fill, plan_reads
 from dcheckpoint.loading.matching import match_state
 from dcheckpoint.loading.placing import DeviceMap, Placing
 from dcheckpoint.loading.published import fitted
-from dcheckpoint.loading.sharing import fetching
 from dcheckpoint.loading.state_dicts import as_state_dicts
 from dcheckpoint.loading.stored import Stored
-from dcheckpoint.loading.wanted import Target, Wanted
-from dcheckpoint.progress import Progress
-from dcheckpoint.ranks import Operation, Ranks
-from dcheckpoint.reading import Request, read_box
-from dcheckpoint.reading.engine import compute
-from dcheckpoint.reading.runs import plan_runs
-from dcheckpoint.sharding.cut import Placed
+from dcheckpoint.ranks import Ranks
 from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.state.entries import Namer
 from dcheckpoint.state.roles import MOMENTS, Role
-from dcheckpoint.state.tensors import view_piece
 from dcheckpoint.state.walk import walk
 from dcheckpoint.storage import Store, open_store
 from dcheckpoint.weights import checkpoint as checkpoints
@@ -85,23 +76,25 @@ def load(
         if replicas not in (None, "own", "lowest"):
             raise CheckpointError(f"replicas must be 'own' or 'lowest', not {replicas!r}")
         patterns = [ignore] if isinstance(ignore, str) else list(ignore or ())
-        placing, live = Placing(device_map), walk(state, Namer(layout))
+        placing = Placing(device_map)
         if isinstance(source, Checkpoint):
             catalog, label = source.catalog, ""  # ranks may load different views
         else:
             store = open_store(source, storage_options, ranks.storage_timeout)
-            catalog = checkpoints.open(store).catalog
+            with uncollected():
+                catalog = checkpoints.open(store).catalog
             label = f"the checkpoint {catalog.identity}" if catalog.identity else store.url
-        catalog = as_state_dicts(catalog, live.root)
-        weights = {
-            held.name for held in live.entries.tensors if held.role not in MOMENTS and held.role is not Role.STATE
-        }
-        stored = Stored(fitted(catalog, live.modules, weights), ranks.rank, ranks.size, replicas == "lowest")
-        wanted = match_state(live, stored, patterns, cast, placing)
-        # This rank answers for these under their fitted names. A stage with no experts, say, has the stored ones.
-        wanted.taken |= catalog.tensors.keys() - stored.catalog.tensors.keys()
-        found = fit(operation, wanted, live, label, strict)
-        size = _read(operation, wanted, found.placed, f"load from {catalog.store.url}", progress)
+        with uncollected():
+            live = walk(state, Namer(layout))
+            catalog = as_state_dicts(catalog, live.root)
+            weights = {t.name for t in live.entries.tensors if t.role not in MOMENTS and t.role is not Role.STATE}
+            stored = Stored(fitted(catalog, live.modules, weights), ranks.rank, ranks.size, replicas == "lowest")
+            wanted = match_state(live, stored, patterns, cast, placing)
+            # This rank answers for these under their fitted names. A stage with no experts, say, has the stored ones.
+            wanted.taken |= catalog.tensors.keys() - stored.catalog.tensors.keys()
+            found = fit(operation, wanted, live, label, strict)
+            reads = plan_reads(wanted.targets, found.placed)
+        size = fill(operation, wanted, reads, f"load from {catalog.store.url}", progress)
         for finish in wanted.finishers:
             finish()
         operation.meet(last=True)
@@ -109,62 +102,3 @@ def load(
         wanted.notes.append(f"took the lowest rank's version of {some(stored.from_lowest)}")
     seconds = time.perf_counter() - started
     return LoadReport(found.missing, found.unexpected, wanted.skipped, stored.from_lowest, wanted.notes, size, seconds)
-
-
-def _read(
-    operation: Operation,
-    wanted: Wanted,
-    placed: Sequence[Placed],
-    label: str,
-    report: Callable[[int, int], object] | None,
-) -> int:
-    requests: list[Request] = []
-    padded: list[torch.Tensor] = []
-    for target, where in zip(wanted.targets, placed, strict=True):
-        local, pieces = target.held.local, where.pieces
-        if len(pieces) == 1 and pieces[0].box.shape == local.shape and pieces[0].flat is None:
-            requests.append(_request(target, Request(target.stored, pieces[0].box, local)))
-        else:
-            requests += [_request(target, Request(target.stored, p.box, view_piece(local, p))) for p in pieces]
-            if sum(piece.box.numel for piece in pieces) < local.numel():
-                padded.append(local)
-    runs = plan_runs(requests)
-    total = sum(run.stop - run.start for run in runs)
-    total += sum(r.box.numel * r.tensor.dtype.itemsize for r in requests if isinstance(r.tensor, Computed))
-    everyone = operation.agree(total, sum, (int, int))
-    lock, done = threading.Lock(), 0
-
-    def count(size: int) -> None:
-        nonlocal done
-        operation.beat(size)
-        if report is not None:
-            with lock:
-                done += size
-                report(done, total)
-
-    with Progress(label, everyone, shown=operation.leads) as bar:
-        operation.on_progress = bar.reach
-        with fetching(operation, runs, wanted.stored.catalog.store.remote) as fetch:
-            # Raw copies go unseen by autograd, which has to know that these tensors changed.
-            torch.autograd.graph.increment_version([target.held.local for target in wanted.targets])
-            with torch.inference_mode():
-                for local in padded:
-                    local.view(BITS_AS[local.dtype.itemsize]).zero_()
-            fetch(runs, count)
-            compute(requests, lambda inputs: fetch(inputs, lambda size: None), count)
-        operation.meet()
-    return sum(request.box.numel * request.tensor.dtype.itemsize for request in requests)
-
-
-def _request(target: Target, request: Request) -> Request:
-    """An expanded tensor has one element for many, so it can only take values that are equal where it repeats."""
-    into = request.into
-    if into.is_contiguous() or 0 not in into.stride():
-        return request
-    box, saved = request.box, read_box(request.tensor, request.box)
-    for dim, stride in enumerate(into.stride()):
-        if not stride:
-            box, into = box.along(dim, box.offset[dim], 1), into.narrow(dim, 0, 1)
-    if not torch.equal(saved, saved[box.within(request.box).slices].expand_as(saved)):
-        raise MismatchError(f"{target.name} is an expanded view here, and the saved values do not repeat as it does")
-    return Request(request.tensor, box, into)

@@ -48,8 +48,8 @@ class Job:
     overwrite: bool
     hooks: SaveHooks
     cap: int
-    values: Sequence[Encoded]
     started: float
+    values: Sequence[Encoded]
     _entries: list[Values] = field(default_factory=list)
     _tables: Tables = field(default_factory=Tables)
     _total: int = 0

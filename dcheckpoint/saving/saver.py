@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from dcheckpoint.errors import CheckpointError
+from dcheckpoint.garbage import uncollected
 from dcheckpoint.memory import wait_for
 from dcheckpoint.ranks import Operation, Ranks
 from dcheckpoint.saving.agreement import Agreement
@@ -19,7 +20,7 @@ from dcheckpoint.saving.job import Job, SaveReport, Snapshot
 from dcheckpoint.saving.overlap import Overlap
 from dcheckpoint.saving.pending import PendingSave
 from dcheckpoint.saving.snapshot import Snapshots, devices_of, streaming
-from dcheckpoint.saving.values import encode_values
+from dcheckpoint.saving.values import Encoded, encode_values
 from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.sizes import parse_size
 from dcheckpoint.state.entries import Namer
@@ -79,25 +80,9 @@ class Saver:
         with operation:
             self._settle()
             store = open_store(path, self._storage_options, self.ranks.storage_timeout)
-            live = walk(state, self._namer)
-            tensors = live.entries.tensors
-            signature = signature_of(tensors)
-            job = Job(
-                operation, store, overwrite, hooks or SaveHooks(), self._cap, encode_values(live.entries), started
-            )
-            if self._overlaps and live.optimizers and not blocking:
-                self._overlap = Overlap(live)
-                try:
-                    operation.meet()
-                except BaseException:
-                    self._overlap.release()
-                    self._overlap.stop_watching()
-                    raise
-                rest = partial(self._copy_meanwhile, job, self._overlap, tensors, signature)
-            else:
-                locals_ = [held.local for held in tensors]
-                wait_for(devices_of(locals_))
-                rest = partial(job.finish, self._snapshot(operation, tensors, locals_, signature, blocking))
+            with uncollected():
+                begin = partial(Job, operation, store, overwrite, hooks or SaveHooks(), self._cap, started)
+                rest = self._capture(state, begin, blocking)
         pending = self._pending = PendingSave(store.url, operation, rest)
         if blocking:
             pending.run()
@@ -106,6 +91,25 @@ class Saver:
         if too_late:
             pending.settle()
         return pending
+
+    def _capture(self, state: Any, begin: Callable[[list[Encoded]], Job], blocking: bool) -> Callable[[], SaveReport]:
+        """Do all that the caller has to wait for, and give the rest."""
+        live = walk(state, self._namer)
+        tensors = live.entries.tensors
+        signature = signature_of(tensors)
+        job = begin(encode_values(live.entries))
+        if blocking or not (self._overlaps and live.optimizers):
+            locals_ = [held.local for held in tensors]
+            wait_for(devices_of(locals_))
+            return partial(job.finish, self._snapshot(job.operation, tensors, locals_, signature, blocking))
+        self._overlap = Overlap(live)
+        try:
+            job.operation.meet()
+        except BaseException:
+            self._overlap.release()
+            self._overlap.stop_watching()
+            raise
+        return partial(self._copy_meanwhile, job, self._overlap, tensors, signature)
 
     def _copy_meanwhile(self, job: Job, overlap: Overlap, tensors: list[Held], signature: Signature) -> SaveReport:
         try:

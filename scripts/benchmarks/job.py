@@ -7,6 +7,8 @@ import math
 import os
 import shutil
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -63,14 +65,21 @@ class Job:
                 store.delete([entry.name for entry in store.list(recursive=True)])
         self.slowest(0)
 
+    def rest(self):
+        """Disks slow down for a while after a burst of writes, which would count against whoever comes next."""
+        time.sleep(self.work.share * dist.get_world_size() / 1e9)
+
     def blocking(self):
         contenders = peers.blocking(self.work, self.root, self.device) | {"limit": limits.Raw(self.work, self.root)}
         with peers.closing(contenders, self.only) as contenders:
             samples = collections.defaultdict(list)
             for repeat, name in measure.alternating(contenders, self.repeats):
-                self.remove(self.path(name, repeat - 1))
+                self.rest()
                 samples[name].append(self.timed(partial(contenders[name].save, self.work, self.path(name, repeat))))
+                self.remove(self.path(name, repeat))
             self.report_times("save", samples)
+            for name in (name for name, contender in contenders.items() if contender.loads):
+                contenders[name].save(self.work, self.path(name, "loaded"))
             total = self.total(self.work)
             self.loads("load", self.work, {name: c for name, c in contenders.items() if c.loads}, total)
             if "reshard" in self.tasks:
@@ -78,6 +87,7 @@ class Job:
                 self.loads("reshard", columns, {name: c for name, c in contenders.items() if c.reshards}, total)
             if "memory" in self.tasks:
                 self.memory({name: contenders[name] for name in (peers.OURS, "DCP") if name in contenders})
+        self.remove(self.root)
 
     def total(self, work):
         total = torch.tensor(
@@ -89,7 +99,7 @@ class Job:
     def loads(self, task, work, contenders, total):
         samples = collections.defaultdict(list)
         for repeat, name in measure.alternating(contenders, self.repeats):
-            path = self.path(name, self.repeats - 1)
+            path = self.path(name, "loaded")
             checked = name != "limit" and repeat == 0
             if checked:
                 torch._foreach_zero_(work.tensors)
@@ -111,31 +121,40 @@ class Job:
     def background(self):
         contenders = peers.in_background(self.work, self.root, self.device)
         with peers.closing(contenders | {"limit": limits.BareCopy(self.work, self.device)}, self.only) as contenders:
-            stalls, lost, lasted = collections.defaultdict(list), collections.defaultdict(list), {}
+            stalls, lost = collections.defaultdict(list), collections.defaultdict(list)
             train = Training(self.work, self.device)
-            for repeat, name in measure.alternating(contenders, self.repeats + 1):
+            for repeat, name in measure.alternating(contenders, self.repeats):
                 contender, path = contenders[name], self.path(name, "background")
-                self.remove(path)
                 torch._foreach_add_(self.work.tensors, 1)  # or the manager would reuse its last files
+                self.rest()
                 if repeat == 0 or "lost" not in self.tasks or name == "limit":
                     stalls[name].append(self.timed(partial(contender.start, self.work, path)))
-                    lasted[name] = self.timed(contender.wait)
-                    continue
-                # Enough steps that the save ends among them, even at half speed.
-                step = self.timed(partial(train.run, 4, contender)) / 4
-                steps, stall = math.ceil(2 * lasted[name] / step) + 1, []
-
-                def checkpointed(contender=contender, path=path, steps=steps, stall=stall):
-                    stall.append(measure.seconds(partial(contender.start, self.work, path)))
-                    train.run(steps, contender)
                     contender.wait()
-
-                whole = self.timed(checkpointed)
-                step = (step + self.timed(partial(train.run, 4, contender)) / 4) / 2
-                stalls[name].append(self.slowest(stall[0]))
-                lost[name].append(max(whole - steps * step, stalls[name][-1]))
+                else:
+                    stall, cost = self.while_training(train, contender, path)
+                    stalls[name].append(stall)
+                    lost[name].append(cost)
+                self.remove(path)
             self.report_times("stall", stalls)
             self.report("time lost", measure.medians(lost))
+
+    def while_training(self, train, contender, path):
+        """The stall, and how much longer than usual the steps took until the save was durable, the stall included."""
+        stall, steps = 0.0, 0
+
+        def checkpointed():
+            nonlocal stall, steps
+            stall = measure.seconds(partial(contender.start, self.work, path))
+            with ThreadPoolExecutor(1) as pool:
+                durable = pool.submit(contender.wait)
+                while not steps or self.slowest(not durable.done()):
+                    train.run(1, contender)
+                    steps += 1
+                durable.result()
+
+        before, whole, after = map(self.timed, (usual := partial(train.run, 3, contender), checkpointed, usual))
+        stall = self.slowest(stall)
+        return stall, max(whole - steps * (before + after) / 6, stall)
 
 
 class Training:
