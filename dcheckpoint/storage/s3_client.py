@@ -14,7 +14,9 @@ from typing import Any
 
 import s3fs
 import urllib3
+from aiobotocore.session import AioSession
 from botocore import exceptions as boto
+from botocore.loaders import create_loader
 from botocore.parsers import ResponseParserError
 
 from dcheckpoint.errors import CheckpointError, StorageError
@@ -31,6 +33,9 @@ FIRST_PATIENCE = 15.0
 
 STALL = 30.0
 """Seconds without a byte after which a request counts as failed."""
+
+_DESCRIPTIONS = create_loader()
+"""botocore's packaged descriptions of the S3 protocol: constants, which each new session would parse for 0.1 s."""
 
 _BROKEN = (
     boto.ConnectionError,
@@ -138,8 +143,7 @@ class Client:
         with self._lock:
             try:
                 if self._system is None:
-                    system = s3fs.S3FileSystem(**_settings(self._options, min(STALL, self._patience / 2)))
-                    system.connect()
+                    system = _connected(_settings(self._options, min(STALL, self._patience / 2)))
                     weakref.finalize(self, _disconnect, system, self._process).atexit = False
                     self._system = system
                 return self._system
@@ -150,6 +154,15 @@ class Client:
     def _redact(self, text: str) -> str:
         settings = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
         return redact(text, [*secrets_in(self._options), *secrets_in(settings)])
+
+
+def _connected(settings: Mapping[str, Any]) -> s3fs.S3FileSystem:
+    system = s3fs.S3FileSystem(**settings)
+    if system.session is None:
+        system.session = AioSession(**system.kwargs)
+        system.session.register_component("data_loader", _DESCRIPTIONS)
+    system.connect()
+    return system
 
 
 def _disconnect(system: s3fs.S3FileSystem, process: int) -> None:
