@@ -12,6 +12,7 @@ from dcheckpoint.errors import CheckpointError
 from dcheckpoint.sizes import KIB, MIB, format_size, round_up
 
 _HUGE_PAGE = 2 * MIB
+_PORTABLE = 1
 
 _memmove_with_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
@@ -20,6 +21,7 @@ _view_of_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _READ_ONLY = 0x100
+_never_unmapped: list[mmap.mmap] = []
 
 
 def view_of(tensor: torch.Tensor) -> memoryview:
@@ -46,9 +48,12 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Buffer:
-    """At least `size` bytes that direct I/O can use. They are freed when the last view of them goes."""
+    """At least `size` bytes that direct I/O can use. They are freed when the last view of them goes.
 
-    def __init__(self, size: int, for_cuda: bool = False) -> None:
+    With `gpu` they are pinned, if the driver allows that, in that device's context and for every device.
+    """
+
+    def __init__(self, size: int, gpu: torch.device | None = None) -> None:
         huge = size >= _HUGE_PAGE
         alignment = _HUGE_PAGE if huge else mmap.PAGESIZE
         self.size = round_up(max(size, 1), alignment)
@@ -66,21 +71,39 @@ class Buffer:
             self.tensor = whole[skip : skip + self.size]
         self.view = memoryview(pages)[skip : skip + self.size]
         self.address = self.tensor.data_ptr()
-        self.for_cuda = for_cuda
-        if for_cuda:
-            # torch's own pinned allocations round up to a power of two and are never given back.
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.address, self.size, 1))
-            weakref.finalize(self, _unregister, whole, self.address, os.getpid()).atexit = False
+        self.gpu = gpu
+        # torch's own pinned allocations round up to a power of two and are never given back.
+        pinned_by = gpu if gpu is not None and _register(self.address, self.size, gpu) else None
+        weakref.finalize(self, _release, pages, self.address, pinned_by, os.getpid()).atexit = False
 
     def typed(self, start: int, count: int, dtype: torch.dtype) -> torch.Tensor:
         """A flat view of `count` bytes from `start`, which must be a multiple of the element size."""
         return self.tensor[start : start + count].view(dtype)
 
 
-def _unregister(pages: torch.Tensor, address: int, owner: int) -> None:
+def _register(address: int, size: int, gpu: torch.device) -> bool:
+    """Where the driver refuses, transfers are only slower."""
+    with torch.cuda.device(gpu):  # a new thread is on cuda:0, and would make a context there
+        if not int(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE)):
+            return True
+        with contextlib.suppress(RuntimeError):  # the thread's next kernel reports the refusal as its own error
+            torch.ones(1, device=gpu)
+    return False
+
+
+def _release(pages: mmap.mmap, address: int, gpu: torch.device | None, owner: int) -> None:
     """`pages` is an argument so that the memory outlives its registration."""
-    if os.getpid() == owner:
-        torch.cuda.cudart().cudaHostUnregister(address)
+    if os.getpid() != owner:
+        # A forked child never got these pages, and unmapping them would take whatever it has put in their place.
+        _never_unmapped.append(pages)
+    elif gpu is not None:
+        with torch.cuda.device(gpu):
+            torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def gpu_among(devices: set[torch.device]) -> torch.device | None:
+    """One of the CUDA devices among these, and always the same."""
+    return min((device for device in devices if device.type == "cuda"), key=str, default=None)
 
 
 def wait_for(devices: set[torch.device]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dcheckpoint.memory import Buffer, finish_copies, wait_for
+from dcheckpoint.memory import Buffer, finish_copies, gpu_among, wait_for
 from dcheckpoint.reading.fetch import Readers, deliver, devices_of
 from dcheckpoint.reading.runs import Run
 from dcheckpoint.sizes import MIB
@@ -120,7 +120,7 @@ class Exchange:
             self._readers.close()
 
     def _buffer(self) -> Buffer:
-        return self._spare.pop() if self._spare else Buffer(self._size, any(d.type == "cuda" for d in self._devices))
+        return self._spare.pop() if self._spare else Buffer(self._size, gpu_among(self._devices))
 
     def _read(self, item: Shared, buffer: Buffer) -> Buffer | None:
         try:

@@ -25,7 +25,7 @@ def install(
             holder.state.pop(tensor, None)
             if own:
                 holder.state[tensor] = own
-        holder.__setstate__({})
+        holder.__setstate__({"state": holder.state, "param_groups": holder.param_groups})
         return
     loaded = node.state["state"] | {key: own for key, (_, own) in states.items()} | extra.pop("state", {})
     groups = [

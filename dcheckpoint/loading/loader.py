@@ -85,7 +85,7 @@ def load(
                 catalog = checkpoints.open(store).catalog
             label = f"the checkpoint {catalog.identity}" if catalog.identity else store.url
         with uncollected():
-            live = walk(state, Namer(layout))
+            live = walk(state, Namer(layout), operation.pause)
             catalog = as_state_dicts(catalog, live.root)
             weights = {t.name for t in live.entries.tensors if t.role not in MOMENTS and t.role is not Role.STATE}
             stored = Stored(fitted(catalog, live.modules, weights), ranks.rank, ranks.size, replicas == "lowest")
@@ -95,7 +95,9 @@ def load(
             found = fit(operation, wanted, live, label, strict)
             reads = plan_reads(wanted.targets, found.placed)
         size = fill(operation, wanted, reads, f"load from {catalog.store.url}", progress)
-        for finish in wanted.finishers:
+        for position, finish in enumerate(wanted.finishers):
+            if position in wanted.collective:
+                operation.pause()
             finish()
         operation.meet(last=True)
     if stored.from_lowest:

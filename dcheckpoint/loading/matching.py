@@ -12,6 +12,7 @@ from dcheckpoint.loading.optimizers import match_optimizer
 from dcheckpoint.loading.placing import Placing
 from dcheckpoint.loading.resizing import resize
 from dcheckpoint.loading.schedulers import match_scheduler
+from dcheckpoint.loading.state_dicts import refuse_optimizers
 from dcheckpoint.loading.stored import Stored
 from dcheckpoint.loading.trees import Within
 from dcheckpoint.loading.wanted import Wanted
@@ -24,6 +25,7 @@ from dcheckpoint.state.walk import Live
 def match_state(live: Live, stored: Stored, ignore: Sequence[str], cast: bool, placing: Placing) -> Wanted:
     mesh = next((held.frame.mesh for held in live.entries.tensors if isinstance(held.frame, OnMesh)), None)
     matcher = _Matcher(live, Wanted(stored, ignore, cast, mesh), placing)
+    refuse_optimizers(matcher.wanted, live.root)
     matcher.match(live.root, Within.USER)
     matcher.finish()
     return matcher.wanted
@@ -67,7 +69,7 @@ class _Matcher:
         wanted, entries, loaded = self.wanted, self.live.entries, set()
         while self._later:
             pending, self._later = self._later, []
-            for later, wanted.stored.per_rank in sorted(pending, key=lambda p: isinstance(p[0].node, nodes.Scheduler)):
+            for later, wanted.stored.per_rank in sorted(pending, key=lambda pair: pair[0].turn()):
                 if isinstance(later.node, nodes.Optimizer):
                     loaded |= match_optimizer(wanted, later.node, entries, self.match)
                 elif isinstance(later.node, nodes.Scheduler):

@@ -12,6 +12,8 @@ from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.state import modules, nodes
 from dcheckpoint.state.tensors import Held
 
+_OBSERVED = ("min_val", "max_val", "scale", "zero_point")
+
 
 def match_module(wanted: Wanted, node: nodes.Module, placing: Placing, match: Match) -> None:
     stored, absent = wanted.stored, []
@@ -26,7 +28,14 @@ def match_module(wanted: Wanted, node: nodes.Module, placing: Placing, match: Ma
         elif entry.inner is not None:
             match_subclass(wanted, entry)
         elif (found := stored.tensor(entry.name)) is not None:
-            wanted.want(entry.name, found, entry)
+            if (
+                found.shape != entry.shape
+                and _is_resized_by_its_module(node, key, entry)
+                and not placing.is_empty(entry)
+            ):
+                replaced[key] = wanted.create(entry.name, found, entry.local.device)
+            else:
+                wanted.want(entry.name, found, entry)
             filled.add(id(entry.tensor))
         else:
             absent.append((key, entry))
@@ -46,7 +55,17 @@ def match_module(wanted: Wanted, node: nodes.Module, placing: Placing, match: Ma
             wanted.lack(entry.name)
     placing.finish(node, wanted)
     if replaced or _needs_load_state_dict(node):
-        wanted.finishers.append(lambda: load_state_dict(node, replaced))
+        wanted.finish_with(lambda: load_state_dict(node, replaced), node.is_fsdp1)
+
+
+def _is_resized_by_its_module(node: nodes.Module, key: str, entry: Held) -> bool:
+    """The statistics of quantization-aware training get their shapes from the first batch, or from a load."""
+    owner, _, leaf = modules.clean_key(key, node.prefixes).rpartition(".")
+    observers = (
+        torch_private.imported("torch.ao.quantization.observer", "UniformQuantizationObserverBase"),
+        torch_private.imported("torch.ao.quantization.fake_quantize", "FakeQuantize"),
+    )
+    return leaf in _OBSERVED and not entry.is_sharded and isinstance(node.members.get(owner), observers)
 
 
 def _needs_load_state_dict(node: nodes.Module) -> bool:

@@ -11,6 +11,7 @@ from dcheckpoint.errors import MismatchError
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import StoredTensor
 from dcheckpoint.loading.installing import install
+from dcheckpoint.loading.state_dicts import refuse_state_dict
 from dcheckpoint.loading.subclasses import empty_state, match_subclass, other_boxes
 from dcheckpoint.loading.trees import Match, Within, create
 from dcheckpoint.loading.wanted import Target, Wanted, as_dtensor
@@ -50,6 +51,7 @@ def match_optimizer(wanted: Wanted, node: nodes.Optimizer, entries: Entries, mat
             f"{node.name} is {type(node.holder).__name__} here, which cannot use the states of the saved "
             f"{' and '.join(saved)}. Leave it out of the state to start it afresh"
         )
+    refuse_state_dict(wanted, node.name)
     where = stored_names(wanted, node, entries)
     states: dict[Any, tuple[Any, dict[Any, Any]]] = {}
     options, masters = [], set()
@@ -70,7 +72,7 @@ def match_optimizer(wanted: Wanted, node: nodes.Optimizer, entries: Entries, mat
         extra = match(node.extra, Within.OBJECT)
     elif wanted.stored.has(f"{node.name}/{EXTRA}") and not wanted.ignored(f"{node.name}/{EXTRA}"):
         extra = create(wanted, f"{node.name}/{EXTRA}")
-    wanted.finishers.append(lambda: install(node, states, options, extra))
+    wanted.finish_with(lambda: install(node, states, options, extra), node.fsdp1 is not None)
     return masters
 
 

@@ -5,8 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dcheckpoint import names
+from dcheckpoint.errors import MismatchError
+from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import Catalog, StoredValue
 from dcheckpoint.formats.optimizers import is_state_dict
+from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.state import nodes
 
 
@@ -17,6 +20,32 @@ def as_state_dicts(catalog: Catalog, root: nodes.Node) -> Catalog:
         if kind and kind.read() == "optimizer" and (name in catalog.positions or "param_groups" not in live):
             catalog = _as_state_dict(catalog, name, live)
     return catalog
+
+
+def refuse_state_dict(wanted: Wanted, name: str) -> None:
+    """Refuse to give the live optimizer `name` what was saved as its state dict, which names no parameter."""
+    stored = wanted.stored
+    if stored.catalog.format != native.FORMAT or name + names.KIND in stored.catalog.values:
+        return
+    unstepped = stored.catalog.values.get(name)
+    if stored.has(f"{name}/param_groups") or (unstepped and is_state_dict(unstepped.read())):
+        raise MismatchError(
+            f"{name} is an optimizer here, but its state_dict() was saved. Put optimizer.state_dict() in its place, "
+            "load, and pass what that entry then holds to optimizer.load_state_dict. Save the optimizer itself from "
+            "then on, so that it can be resharded"
+        )
+
+
+def refuse_optimizers(wanted: Wanted, root: nodes.Node) -> None:
+    """The reverse, for the state dicts that `as_state_dicts` could not serve."""
+    catalog = wanted.stored.catalog
+    for name, _ in _state_dicts(root) if catalog.format == native.FORMAT else ():
+        kind = catalog.values.get(name + names.KIND)
+        if kind and kind.read() == "optimizer" and not wanted.ignored(name):
+            raise MismatchError(
+                f"{name} is an optimizer's state_dict() here, but the optimizer itself was saved. Put the optimizer "
+                "and its model in the state: the load fills them in place, with no call of load_state_dict"
+            )
 
 
 def _state_dicts(node: nodes.Node) -> Iterator[tuple[str, Mapping[str, Any]]]:

@@ -49,9 +49,16 @@ class Wanted:
         self.notes: list[str] = []
         self.finishers: list[Callable[[], object]] = []
         """What changes the live state, in order, once the tensors are read."""
+        self.collective: set[int] = set()
+        """The positions of those that use FSDP1's collectives."""
         self.refills: dict[int, Any] = {}
         """What each of the user's containers will hold, by its `id`."""
         self._by_memory: dict[tuple[Any, ...], Target] = {}
+
+    def finish_with(self, finisher: Callable[[], object], collective: bool) -> None:
+        if collective:
+            self.collective.add(len(self.finishers))
+        self.finishers.append(finisher)
 
     def lack(self, name: str) -> None:
         if not self.ignored(name):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from dcheckpoint.errors import DamagedError, NotFoundError, StorageError, some
+from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, StorageError, some
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.manager.journal import Step
 from dcheckpoint.manager.steps import Run, find, survey, trace
@@ -67,6 +67,7 @@ def _choose(places: Sequence[Store], number: int | None, faults: dict[tuple[Step
     history = trace(set().union(*held), [line for run in runs for line in run.journal.lines])
     if number is None:
         if not history:
+            _refuse_checkpoint(places[0])
             return Choice(epoch)
         candidates = [step for step in reversed(history) if not step.abandoned]
     else:
@@ -88,6 +89,18 @@ def _choose(places: Sequence[Store], number: int | None, faults: dict[tuple[Step
         raise DamagedError(f"Cannot restore {problems}")
     raise DamagedError(
         f"{places[0].url} has no sound step left ({problems}). To start again from nothing, use another root"
+    )
+
+
+def _refuse_checkpoint(root: Store) -> None:
+    """Whoever gives a step's folder for the root means to resume from it, not to start from nothing."""
+    try:
+        manifests.read(root)
+    except (NotFoundError, DamagedError):
+        return
+    raise CheckpointError(
+        f"{root.url} is one checkpoint, not the root of a run. Give the manager the run's root and restore(step=...), "
+        "or a new root after load(state, path)"
     )
 
 

@@ -32,6 +32,8 @@ class Letter(msgspec.Struct, array_like=True):
     """Where the sender expects the reply. A rank that has left the operation gives none."""
     awaited: bool = False
     """In a reply: whether the first rank waits to hear that it arrived."""
+    pause: bool = False
+    """In a message: the sender only asks whether any rank has failed. In a reply: none has, and nothing was decided."""
 
 
 def fault_of(error: BaseException) -> Fault:

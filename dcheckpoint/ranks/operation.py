@@ -110,6 +110,15 @@ class Operation:
         """A round that only shows that no rank has failed."""
         self.agree(None, lambda messages: None, (None, None), last)
 
+    def pause(self) -> None:
+        """Raise the failure of any rank so far, before a collective in which that rank would be missed.
+
+        Unlike a round, this is only for the ranks of that collective to call. The others answer from their next round.
+        """
+        if self.ranks.size > 1:
+            with self._in_round():
+                self._side.pause()
+
     def ask_pooled(
         self,
         message: M,

@@ -88,9 +88,11 @@ class Leader(Side):
         self._overtaken = False
 
     def exchange(self, message: Any, decide: Decide, kind: Any, last: bool) -> Any:
-        letters = self._gather(None, self.watch(self.ranks.timeout, "work"))
+        letters = self._collect(None)
+        while any(letter.pause for letter in letters.values()):
+            self._answer(dict.fromkeys(self._tokens, Letter(pause=True)))
+            letters = self._collect(None)
         try:
-            self._check(letters)
             decode, encode = msgspec.msgpack.Decoder(kind).decode, msgspec.msgpack.Encoder().encode
             replies = decide([message, *(decode(letters[rank].body) for rank in range(1, self.ranks.size))])
             bodies = {rank: msgspec.Raw(encode(replies[rank])) for rank in self._tokens}
@@ -104,14 +106,23 @@ class Leader(Side):
             self._end(letters, self.ranks.timeout)
         return replies[0]
 
+    def pause(self) -> None:
+        self._collect(None)
+        self._answer(dict.fromkeys(self._tokens, Letter(pause=True)))
+
     def fail(self, fault: Fault) -> None:
         """Send `fault` in the place of a message, and raise what all ranks then raise."""
-        letters = self._gather(fault, self.watch(self.ranks.timeout, "work"))
+        self._collect(fault)
+
+    def _collect(self, own: Fault | None) -> dict[int, Letter]:
+        """Every rank's letter, unless one has failed or is absent."""
+        letters = self._gather(own, self.watch(self.ranks.timeout, "work"))
         try:
             self._check(letters)
         except CheckpointError as error:
             self._refuse(letters, fault_of(error), self.ranks.timeout)
             raise
+        return letters
 
     def leave(self, fault: Fault) -> None:
         """Tell the others that this rank is going, without waiting for them."""
@@ -218,7 +229,12 @@ class Follower(Side):
         self._last = False
 
     def exchange(self, body: bytes, last: bool) -> msgspec.Raw:
-        return self._send(Letter(msgspec.Raw(body), None, self.label, self._token), last)
+        while (answer := self._send(Letter(msgspec.Raw(body), None, self.label, self._token), last)).pause:
+            pass
+        return answer.body
+
+    def pause(self) -> None:
+        self._send(Letter(label=self.label, token=self._token, pause=True), last=False)
 
     def fail(self, fault: Fault) -> None:
         """Send `fault` in the place of a message, and raise what all ranks then raise."""
@@ -240,7 +256,7 @@ class Follower(Side):
         post(store, {self._message_key(rank, later): Letter(error=fault, label=self.label) for later in rounds})
         return None
 
-    def _send(self, letter: Letter, last: bool) -> msgspec.Raw:
+    def _send(self, letter: Letter, last: bool) -> Letter:
         store, reply_key = self.ranks.store, self._reply_key(self._token)
         self._last = last
         for expired in self.watch(self.ranks.timeout + 2 * self.pulse, "work", "alive"):
@@ -255,7 +271,7 @@ class Follower(Side):
                 raise self._give_up()
         answer, keys = opened(store, reply_key, store.get(reply_key))
         keys, self._posted = keys + self._posted, []
-        self.over = last or answer.error is not None
+        self.over = (last and not answer.pause) or answer.error is not None
         self.round += 1
         remove(store, keys)
         if answer.awaited:
@@ -265,11 +281,12 @@ class Follower(Side):
             store.delete_key(f"{self.id}/work")
         if answer.error:
             raise error_of(answer.error)
-        return answer.body
+        return answer
 
     def _give_up(self) -> RankTimeoutError:
         store, text = self.ranks.store, f"{self.label}: {self._missed([0])}"
         if self.round:
+            text += ". It may be waiting for the storage, which it uses on behalf of all: see its own error"
             self.leave(fault_of(RankTimeoutError(text)))
             return RankTimeoutError(text)
         remove(store, self._posted)

@@ -6,6 +6,7 @@ import torch
 
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.formats.catalog import Computed, StoredTensor
+from dcheckpoint.memory import wait_for
 from dcheckpoint.reading.fetch import fetch
 from dcheckpoint.reading.runs import Request, Run, plan_runs
 from dcheckpoint.sharding.box import Box, slabs
@@ -35,6 +36,7 @@ def compute(requests: Sequence[Request], fetch: Fetch, progress: Callable[[int],
     """Serve the requests for `Computed` tensors, which `plan_runs` leaves."""
     for batch in _batches(requests):
         read([request for *_, inputs in batch for request in inputs], fetch)
+        wait_for({into.device for _, _, into, _ in batch})  # the workers do not write on the caller's stream
         run_all(batch, _compute, min(cores(), _MOST_COMPUTING))
         progress(sum(box.numel * tensor.dtype.itemsize for tensor, box, *_ in batch))
         batch.clear()

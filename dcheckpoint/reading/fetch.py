@@ -8,7 +8,7 @@ import torch
 from dcheckpoint.dtypes import BITS_AS
 from dcheckpoint.errors import DamagedError, NotFoundError
 from dcheckpoint.formats.catalog import DataFile
-from dcheckpoint.memory import Buffer, as_bytes, copy_bytes, finish_copies, wait_for
+from dcheckpoint.memory import Buffer, as_bytes, copy_bytes, finish_copies, gpu_among, wait_for
 from dcheckpoint.reading.runs import Copy, Run
 from dcheckpoint.sizes import round_up
 from dcheckpoint.storage import ALIGNMENT, Reader
@@ -53,13 +53,13 @@ def fetch(runs: Sequence[Run], progress: Callable[[int], object], shared: bool =
     devices = devices_of(runs)
     wait_for(devices)
     size = round_up(max(run.stop - run.start for run in runs), ALIGNMENT)
-    for_cuda = any(device.type == "cuda" for device in devices)
+    gpu = gpu_among(devices)
     buffers: dict[int, Buffer] = {}
     readers = Readers(shared)
 
     def work(run: Run, worker: int) -> None:
         if worker not in buffers:
-            buffers[worker] = Buffer(size, for_cuda)
+            buffers[worker] = Buffer(size, gpu)
         readers.read(run.file, run.start, run.stop, buffers[worker].view)
         deliver(run.copies, buffers[worker], -run.start)
         finish_copies(devices)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
+import torch
 
 from dcheckpoint.formats.manifest import File, Manifest, Values
 from dcheckpoint.memory import Buffer
@@ -36,7 +37,7 @@ class Snapshot:
 
     files: Sequence[FilePlan]
     sources: Sequence[Fill | tuple[Buffer, int]]
-    for_cuda: bool
+    gpu: torch.device | None
     plan: Plan | None
     """On the first rank."""
 
@@ -72,7 +73,7 @@ class Job:
         with Progress(operation.label, self._total, shown=operation.leads) as progress:
             operation.on_progress = progress.reach
             try:
-                entries = self._write([file.file for file in files], images, snapshot.for_cuda)
+                entries = self._write([file.file for file in files], images, snapshot.gpu)
                 confirm()
                 written = [(entry, file.first, file.last) for entry, file in zip(entries, files, strict=True)]
                 operation.agree(
@@ -97,16 +98,16 @@ class Job:
         self._entries, writes = plan_values([claims for claims, _ in messages], lists, self.values, self._tables)
         return writes
 
-    def _write(self, files: list[File], images: list[Image], for_cuda: bool) -> list[File]:
+    def _write(self, files: list[File], images: list[Image], gpu: torch.device | None) -> list[File]:
         hashes: dict[int, str] = {}
         offered = [index for index, file in enumerate(files) if self.hooks.may_reuse(file)]
-        for index, content in zip(offered, hash_images([images[i] for i in offered], for_cuda), strict=True):
+        for index, content in zip(offered, hash_images([images[i] for i in offered], gpu), strict=True):
             if self.hooks.reuse(self.store, msgspec.structs.replace(files[index], hash=content), images[index].name):
                 hashes[index] = content
                 self.operation.beat(files[index].size)
         rest = [index for index in range(len(files)) if index not in hashes]
         if files:
-            found = write_images(self.store, [images[index] for index in rest], self.operation.beat, for_cuda)
+            found = write_images(self.store, [images[index] for index in rest], self.operation.beat, gpu)
             hashes.update(zip(rest, found, strict=True))
         return [msgspec.structs.replace(file, hash=hashes[index]) for index, file in enumerate(files)]
 

@@ -50,6 +50,8 @@ class Overlap:
         try:
             with contextlib.ExitStack() as streams:
                 for device, ready in self._ready.items():
+                    # Leaving a stream sets the earlier device, which would make a context on this thread's cuda:0.
+                    streams.enter_context(torch.cuda.device(device))
                     side = torch.cuda.Stream(device)
                     side.wait_event(ready)
                     streams.enter_context(torch.cuda.stream(side))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.garbage import uncollected
-from dcheckpoint.memory import wait_for
+from dcheckpoint.memory import gpu_among, wait_for
 from dcheckpoint.ranks import Operation, Ranks
 from dcheckpoint.saving.agreement import Agreement
 from dcheckpoint.saving.describe import Signature, signature_of
@@ -25,7 +25,7 @@ from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.sizes import parse_size
 from dcheckpoint.state.entries import Namer
 from dcheckpoint.state.tensors import Held
-from dcheckpoint.state.walk import walk
+from dcheckpoint.state.walk import Live, walk
 from dcheckpoint.storage import Store, address, open_store
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ class Saver:
             store = open_store(path, self._storage_options, self.ranks.storage_timeout)
             with uncollected():
                 begin = partial(Job, operation, store, overwrite, hooks or SaveHooks(), self._cap, started)
-                rest = self._capture(state, begin, blocking)
+                rest = self._capture(walk(state, self._namer, operation.pause), begin, blocking)
         pending = self._pending = PendingSave(store.url, operation, rest)
         if blocking:
             pending.run()
@@ -92,9 +92,8 @@ class Saver:
             pending.settle()
         return pending
 
-    def _capture(self, state: Any, begin: Callable[[list[Encoded]], Job], blocking: bool) -> Callable[[], SaveReport]:
+    def _capture(self, live: Live, begin: Callable[[list[Encoded]], Job], blocking: bool) -> Callable[[], SaveReport]:
         """Do all that the caller has to wait for, and give the rest."""
-        live = walk(state, self._namer)
         tensors = live.entries.tensors
         signature = signature_of(tensors)
         job = begin(encode_values(live.entries))
@@ -126,9 +125,8 @@ class Saver:
         files, devices = self._agreement.settle(operation, tensors, locals_, signature), devices_of(locals_)
         plan = self._agreement.plan if operation.leads else None
         if blocking:
-            for_cuda = any(device.type == "cuda" for device in devices)
-            return Snapshot(files, [streaming(locals_, file, devices) for file in files], for_cuda, plan)
-        return Snapshot(files, self._snapshots.take(locals_, files, devices), False, plan)
+            return Snapshot(files, [streaming(locals_, file, devices) for file in files], gpu_among(devices), plan)
+        return Snapshot(files, self._snapshots.take(locals_, files, devices), None, plan)
 
     def _settle(self) -> None:
         try:

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from dcheckpoint.memory import Buffer, copy_bytes, finish_copies, is_raw
+from dcheckpoint.memory import Buffer, copy_bytes, finish_copies, gpu_among, is_raw
 from dcheckpoint.saving.describe import Source
 from dcheckpoint.saving.files import FilePlan
 from dcheckpoint.saving.writing import Fill
@@ -50,11 +50,11 @@ class Snapshots:
         for file in files:
             starts.append(size)
             size += round_up(file.file.size, ALIGNMENT)
-        for_cuda = any(device.type == "cuda" for device in devices)
+        gpu = gpu_among(devices)
         buffer = self._buffer
-        if buffer is None or buffer.for_cuda != for_cuda or not size <= buffer.size <= 2 * size + 2 * MIB:
+        if buffer is None or buffer.gpu != gpu or not size <= buffer.size <= 2 * size + 2 * MIB:
             buffer = self._buffer = None  # the old one goes before the new one comes
-            buffer = self._buffer = Buffer(size, for_cuda)
+            buffer = self._buffer = Buffer(size, gpu)
         jobs = [
             (file, buffer, shift, max(start, len(file.header)), min(start + _JOB_BYTES, file.starts[-1]))
             for file, shift in zip(files, starts, strict=True)
@@ -102,7 +102,9 @@ def _copy_strided(view: torch.Tensor, first: int, buffer: Buffer, at: int, count
     width = view.dtype.itemsize
     for box in flat_boxes(tuple(view.shape), first, first + count // width):
         size = box.numel * width
-        buffer.typed(at, size, view.dtype).view(box.shape).copy_(view[box.slices], non_blocking=view.is_cuda)
+        # A transfer would conjugate or negate on the host, and not wait for the bytes to arrive.
+        part = view[box.slices].resolve_conj().resolve_neg()
+        buffer.typed(at, size, view.dtype).view(box.shape).copy_(part, non_blocking=view.is_cuda)
         at += size
 
 

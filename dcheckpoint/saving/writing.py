@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.formats.native_file import checked_size, checksums, content_hash
 from dcheckpoint.memory import Buffer
@@ -96,7 +98,7 @@ class _File:
 
 
 def write_images(
-    store: Store, images: Sequence[Image], progress: Callable[[int], object], for_cuda: bool = False
+    store: Store, images: Sequence[Image], progress: Callable[[int], object], gpu: torch.device | None = None
 ) -> list[str]:
     """Write the files durably, and give the content hash of each. A failure leaves no unfinished file."""
     files = [_File(image, store.part_size(image.size)) for image in images]
@@ -105,18 +107,18 @@ def write_images(
         file.write(store, view, start, stop)
         progress(stop - start)
 
-    hashes = _each_part(files, write, store.concurrency, for_cuda)
+    hashes = _each_part(files, write, store.concurrency, gpu)
     store.sync()
     return hashes
 
 
-def hash_images(images: Sequence[Image], for_cuda: bool = False) -> list[str]:
+def hash_images(images: Sequence[Image], gpu: torch.device | None = None) -> list[str]:
     """The content hashes that the files would have."""
-    return _each_part([_File(image, _HASHED_AT_ONCE) for image in images], lambda *part: None, cores(), for_cuda)
+    return _each_part([_File(image, _HASHED_AT_ONCE) for image in images], lambda *part: None, cores(), gpu)
 
 
 def _each_part(
-    files: list[_File], use: Callable[[_File, memoryview, int, int], None], workers: int, for_cuda: bool
+    files: list[_File], use: Callable[[_File, memoryview, int, int], None], workers: int, gpu: torch.device | None
 ) -> list[str]:
     ring: dict[int, Buffer] = {}
     largest = max((file.parts[0][1] for file in files), default=0)
@@ -129,7 +131,7 @@ def _each_part(
         try:
             if callable(file.image.source):
                 if worker not in ring:
-                    ring[worker] = Buffer(largest, for_cuda)
+                    ring[worker] = Buffer(largest, gpu)
                 buffer, shift = ring[worker], -start
             else:
                 buffer, shift = file.image.source

@@ -41,10 +41,12 @@ class RNG(PerRank):
     """
 
     def __init__(self) -> None:
-        super().__init__(_Streams(), on_resize="keep")
+        super().__init__(Streams(), on_resize="keep")
 
 
-class _Streams:
+class Streams:
+    """Read and set after all else, since an object's `state_dict` or `load_state_dict` may draw from them."""
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "python": random.getstate(),

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
-from dcheckpoint.state.markers import PerRank
+from dcheckpoint.state.markers import PerRank, Streams
 from dcheckpoint.state.tensors import Held
 
 
@@ -115,12 +115,16 @@ class Own:
 
 @dataclass
 class Later:
-    """An optimizer or scheduler, which is described once every parameter has a name."""
+    """An optimizer or scheduler, which is described once every parameter has a name, or the random streams."""
 
     name: str
     obj: Any
     per_rank: bool
     node: "Node | None" = field(default=None, init=False)
+
+    def turn(self) -> int:
+        """0 for an optimizer, 1 for a scheduler and 2 for the streams: the order to save and load them in."""
+        return 0 if isinstance(self.obj, torch.optim.Optimizer) else 2 if isinstance(self.obj, Streams) else 1
 
 
 Node: TypeAlias = Held | Value | Container | Object | Module | Optimizer | Scheduler | Several | Own | Later

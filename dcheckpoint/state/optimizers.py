@@ -79,12 +79,19 @@ def hold_master(entries: Entries, optimizer: str, master: torch.Tensor, paramete
 
 
 def describe_optimizer(
-    entries: Entries, name: str, optimizer: Any, modules: Sequence[nodes.Module], describe: Describe
+    entries: Entries,
+    name: str,
+    optimizer: Any,
+    modules: Sequence[nodes.Module],
+    describe: Describe,
+    pause: Callable[[], None],
 ) -> nodes.Optimizer | None:
     """None if its state dict is not of the usual kind, in which case it is an object like any other."""
     zero = isinstance(optimizer, torch_private.imported("torch.distributed.optim", "ZeroRedundancyOptimizer"))
     holder = optimizer.optim if zero else optimizer
     fsdp1 = _fsdp1_owner(optimizer, modules)
+    if fsdp1 is not None:
+        pause()
     state = holder.state_dict() if fsdp1 is None else _fsdp1_state(fsdp1.module, holder)
     if not isinstance(state.get("state"), dict) or len(state.get("param_groups", ())) != len(optimizer.param_groups):
         return None

@@ -92,6 +92,8 @@ def flatten(outer: Held) -> tuple[list[Held], str | None]:
     The words are None for a wrapper of one tensor of its own shape and dtype, which is stored as that tensor.
     """
     wrapper: Any = outer.local
+    if nn.parameter.is_lazy(wrapper):
+        raise refusal(outer.name, "its lazy module has not made it yet. Run one batch through the model first")
     if not hasattr(wrapper, "__tensor_flatten__"):
         raise refusal(outer.name, f"it is a {type(wrapper).__name__}, a tensor subclass with no __tensor_flatten__")
     keys, context = wrapper.__tensor_flatten__()

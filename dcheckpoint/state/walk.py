@@ -12,7 +12,7 @@ from dcheckpoint import names, torch_private
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.state import modules, nodes
 from dcheckpoint.state.entries import Entries, Namer
-from dcheckpoint.state.markers import Parts, PerRank, Trainable
+from dcheckpoint.state.markers import Parts, PerRank, Streams, Trainable
 from dcheckpoint.state.optimizers import describe_optimizer
 from dcheckpoint.state.roles import Role
 from dcheckpoint.state.schedulers import Path, group_lists, is_known, schedules, without
@@ -31,14 +31,17 @@ class Live:
     optimizers: list[nodes.Optimizer]
 
 
-def walk(state: Any, namer: Namer) -> Live:
-    """Describe `state`. It is left as it is, except that FSDP2 modules reshard."""
+def walk(state: Any, namer: Namer, pause: Callable[[], None] = lambda: None) -> Live:
+    """Describe `state`. It is left as it is, except that FSDP2 modules reshard.
+
+    `pause` is called before each use of FSDP1's collectives.
+    """
     if isinstance(state.obj if isinstance(state, PerRank) else state, nn.Module | Parts | Trainable):
         state = {"model": state}
     if not isinstance(state, Mapping):
         raise CheckpointError(f"the state must be a dict or a module, not a {type(state).__name__}")
     namer.start_walk()
-    walker = _Walker(Entries(namer))
+    walker = _Walker(Entries(namer), pause)
     with torch.no_grad():
         root = walker.container("", state, 0, walker.entries.namer.name)
         walker.finish()
@@ -77,8 +80,8 @@ def kind_of(container: Any, name: str) -> Any:
 
 
 class _Walker:
-    def __init__(self, entries: Entries) -> None:
-        self.entries = entries
+    def __init__(self, entries: Entries, pause: Callable[[], None]) -> None:
+        self.entries, self._pause = entries, pause
         self.modules: list[nodes.Module] = []
         self.optimizers: list[nodes.Optimizer] = []
         self._later: list[nodes.Later] = []
@@ -105,7 +108,7 @@ class _Walker:
             return self._parts(own, name, value, depth, rename)
         if isinstance(value, nn.Module | Trainable):
             return self._module(own, name, value, depth, {})
-        if isinstance(value, torch.optim.Optimizer) or _is_scheduler(value):
+        if isinstance(value, torch.optim.Optimizer | Streams) or _is_scheduler(value):
             self._later.append(nodes.Later(name, value, entries.per_rank))
             return self._later[-1]
         if is_stateful(value):
@@ -141,6 +144,8 @@ class _Walker:
         entries, partial = self.entries, isinstance(given, Trainable)
         module = given.module if isinstance(given, Trainable) else given
         members, prefixes, is_fsdp1 = modules.survey(module)
+        if is_fsdp1:
+            self._pause()
         state = modules.read_state(module, is_fsdp1)
         cleaned = [modules.clean_key(key, prefixes) for key in state] if prefixes else list(state)
         if is_fsdp1:
@@ -189,9 +194,9 @@ class _Walker:
     def finish(self) -> None:
         while self._later:
             pending, self._later = self._later, []
-            for later in sorted(pending, key=lambda later: not isinstance(later.obj, torch.optim.Optimizer)):
+            for later in sorted(pending, key=nodes.Later.turn):
                 self.entries.per_rank = later.per_rank
-                describe = self._optimizer if isinstance(later.obj, torch.optim.Optimizer) else self._scheduler
+                describe = (self._optimizer, self._scheduler, lambda name, streams: None)[later.turn()]
                 later.node = describe(later.name, later.obj) or nodes.Object(
                     later.name, later.obj, self._global(later.name, later.obj.state_dict())
                 )
@@ -201,7 +206,7 @@ class _Walker:
         return self.node(name, value, 1, None)
 
     def _optimizer(self, name: str, optimizer: Any) -> nodes.Node | None:
-        node = describe_optimizer(self.entries, name, optimizer, self.modules, self._global)
+        node = describe_optimizer(self.entries, name, optimizer, self.modules, self._global, self._pause)
         self.optimizers += [node] if node else []
         return node
 

@@ -3,7 +3,7 @@
 import torch
 import torch.distributed as dist
 
-from dcheckpoint.memory import Buffer
+from dcheckpoint.memory import Buffer, gpu_among
 from dcheckpoint.storage import open_store
 from dcheckpoint.threads import run_all
 from scripts.benchmarks.peers import Contender
@@ -43,7 +43,7 @@ class BareCopy(Contender):
 
     def __init__(self, work, device):
         self._source = torch.ones(work.share, dtype=torch.uint8, device=device)
-        self._target = Buffer(work.share, for_cuda=device == "cuda")
+        self._target = Buffer(work.share, gpu_among({self._source.device}))
 
     def start(self, work, path):
         self._target.tensor[: work.share].copy_(self._source)

@@ -265,3 +265,30 @@ def test_fsdp2_over_manual_splits_stages_and_experts(tmp_path):
         live = stepped(layers(whole * 0))
         dc.load(live, path)
         assert_same(live, stepped(layers(whole)))
+
+
+def test_one_ranks_error_keeps_the_others_out_of_fsdp1s_collectives(tmp_path):
+    class Fragile:
+        def __init__(self, fails):
+            self.fails = fails
+
+        def state_dict(self):
+            assert self.fails != "state_dict"
+            return {}
+
+        def load_state_dict(self, state):
+            assert self.fails != "load_state_dict"
+
+    def job(rank):
+        state = fsdp1(0)
+        dc.save(state | {"x": Fragile(None)}, tmp_path / "a")
+        for call, path, method in [(dc.save, "b", "state_dict"), (dc.load, "a", "load_state_dict")]:
+            extra = {"x": Fragile(method if rank else None)}
+            for ordered in (extra | state, state | extra):
+                with pytest.raises(dc.CheckpointError, match="rank 1: AssertionError"):
+                    call(ordered, tmp_path / path)
+        with pytest.raises(dc.CheckpointError, match=r"rank 0: .*absent"):
+            dc.load(state, tmp_path / ("a" if rank else "absent"))
+        dc.load(state, tmp_path / "a")
+
+    run_ranks(2, job)

@@ -306,3 +306,33 @@ def test_a_state_of_another_shape_keeps_its_strided_placement(tmp_path):
         assert found.placements == rows.placements and torch.equal(found.to_local(), rows.to_local())
 
     run_ranks(4, job)
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_an_optimizer_and_its_state_dict_are_not_mistaken_for_each_other(tmp_path, steps):
+    def raw(state):
+        return state | {"optimizer": state["optimizer"].state_dict()}
+
+    saved, live = train(paired(network(0)), steps), paired(network(1))
+    dc.save(saved, tmp_path / "object")
+    dc.save(raw(saved), tmp_path / "dict")
+    with pytest.raises(dc.CheckpointError, match="Put the optimizer and its model in the state"):
+        dc.load(raw(live), tmp_path / "object", strict=False)
+    with pytest.raises(dc.CheckpointError, match=r"Put optimizer.state_dict\(\) in its place"):
+        dc.load(live, tmp_path / "dict", strict=False)
+    dc.load(raw(live), tmp_path / "object", ignore="optimizer")
+    dc.load(live, tmp_path / "dict", ignore="optimizer")
+    dc.load(loaded := raw(live), tmp_path / "dict")
+    live["optimizer"].load_state_dict(loaded["optimizer"])
+    assert_same(live["optimizer"].state_dict(), saved["optimizer"].state_dict())
+
+
+def test_setstate_gets_what_load_state_dict_would_give_it(tmp_path):
+    class Migrating(optim.Adam):
+        def __setstate__(self, state):
+            self.seen = len(state["state"]), len(state["param_groups"])
+            super().__setstate__(state)
+
+    dc.save(train(paired(network(0))), tmp_path)
+    dc.load(live := paired(network(1), Migrating), tmp_path)
+    assert live["optimizer"].seen == (2, 1)

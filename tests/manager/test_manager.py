@@ -358,3 +358,14 @@ def test_many_saves_and_managers_leave_nothing_behind(tmp_path):
     for counts in run_ranks(2, job):
         assert counts[-1][:3] == counts[1][:3]
         assert counts[-1][3] <= counts[0][3] + 4
+
+
+def test_a_steps_folder_is_not_taken_for_a_new_run(tmp_path):
+    with dc.CheckpointManager(tmp_path) as manager:
+        manager.save(7, state_at(7))
+        folder = manager.path(7)
+    with pytest.raises(dc.CheckpointError, match="one checkpoint, not the root of a run"):
+        restored(folder)
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/manifest.json").write_text('{"name": "of another tool"}')
+    assert restored(tmp_path / "other") is None

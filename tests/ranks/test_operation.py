@@ -241,3 +241,44 @@ def test_sixteen_ranks_save_in_the_background_while_they_run_collectives(tmp_pat
 
     run_ranks(16, job)
     assert_holds(tmp_path / "1", whole(1) | {"rank": 0})
+
+
+def test_only_some_ranks_pause_and_they_hear_of_any_failure():
+    def job(rank):
+        keys = store_keys()
+        for pauses in ([2, 0, 1], [0, 2, 0]):
+            with Ranks().begin("pauses") as operation:
+                for last in (False, True):
+                    for _ in range(pauses[rank]):
+                        operation.pause()
+                    assert operation.agree(rank, sum, (int, int), last) == 3
+        for culprit in range(3):
+            with pytest.raises(dc.CheckpointError, match=f"rank {culprit}: OSError"), Ranks().begin("a") as operation:
+                raising(OSError(), lambda failing: failing)(rank == culprit)
+                operation.pause()
+                pytest.fail("the pause let this rank through")
+        assert store_keys() == keys
+
+    run_ranks(3, job)
+
+
+def test_a_first_rank_that_is_stuck_in_a_decision_points_the_others_to_the_storage():
+    def job(rank):
+        store = dist.group.WORLD.get_group_store()
+
+        def stall(messages):
+            store.wait(["gave up"])
+            raise StorageError("down")
+
+        def commit():
+            with Ranks(timeout=1).begin("commit") as operation:
+                operation.meet()
+                operation.agree(None, stall, (None, None), last=True)
+
+        dist.barrier()
+        error = failure(commit)
+        store.set("gave up", "")
+        return error
+
+    first, other = run_ranks(2, job)
+    assert first == "StorageError: down" and "may be waiting for the storage" in other

@@ -182,3 +182,27 @@ def test_a_device_map_places_each_module(tmp_path, built_on):
     dc.load(placed, tmp_path, device_map={"0": 0, "1": "cpu"})
     assert [p.device.type for p in placed.parameters()] == ["cuda", "cuda", "cpu", "cpu"]
     assert all(torch.equal(a.cpu(), b) for a, b in zip(placed.parameters(), model.parameters(), strict=True))
+
+
+def test_conjugate_and_negative_views_are_saved_as_their_values(tmp_path):
+    tensor = torch.randn(2000, 2000, dtype=torch.complex64, device="cuda")
+    state = {"conjugate": tensor.conj(), "negative": tensor.conj().imag}
+    dc.async_save(state, tmp_path).result()
+    assert all(torch.equal(dc.open(tmp_path)[name].read().cuda(), view) for name, view in state.items())
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_rank_on_the_second_gpu_leaves_the_first_alone(tmp_path):
+    def job(rank):
+        torch.cuda.set_device(1)
+        state = trained(0) | {"large": torch.ones(64 * MIB, device="cuda")}
+        for parameter in state["model"].parameters():
+            parameter.grad = torch.ones_like(parameter)
+        state["optimizer"].step()
+        with dc.Saver(overlap=True) as saver:
+            saver.save(state, tmp_path / "a")
+            saver.async_save(state, tmp_path / "b")
+        dc.load(state, tmp_path / "b")
+        assert not torch._C._cuda_hasPrimaryContext(0)
+
+    run_ranks(1, job)

@@ -126,3 +126,46 @@ def test_a_whole_training_state_resumes_bit_for_bit(tmp_path, workers):
     train(resumed, resumed["loader"], 3)
     for key in ("model", "ema", "optimizer", "scheduler", "scaler"):
         assert_same(resumed[key], state[key], key)
+
+
+class Shuffler:
+    """Draws in both methods, as a data loader does that starts its iterator."""
+
+    def state_dict(self):
+        torch.rand(1)
+        return {"epoch": 1}
+
+    def load_state_dict(self, state):
+        torch.rand(2)
+
+
+def test_the_streams_resume_although_later_entries_draw_from_them(tmp_path):
+    state = {"rng": dc.RNG(), "data": Shuffler()}
+    dc.save(state, tmp_path)
+    expected = torch.rand(3)
+    dc.load(state, tmp_path)
+    assert torch.equal(torch.rand(3), expected)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
+def test_quantization_aware_training_resumes_in_a_model_that_has_seen_no_batch(tmp_path):
+    from torch.ao import quantization
+
+    models = [nn.Sequential(nn.Linear(3, 4)) for _ in range(2)]
+    for model in models:
+        model.qconfig = quantization.get_default_qat_qconfig("x86")
+        quantization.prepare_qat(model, inplace=True)
+    models[0](torch.randn(5, 3))
+    dc.save(models[0], tmp_path)
+    dc.load(models[1], tmp_path)
+    assert_same(dict(models[1].state_dict()), dict(models[0].state_dict()))
+
+
+def test_a_lazy_module_has_to_see_a_batch_first(tmp_path):
+    dc.save(nn.Linear(2, 3), tmp_path)
+    model = nn.LazyLinear(3)
+    with pytest.raises(dc.CheckpointError, match=r"model/weight .* Run one batch"):
+        dc.load(model, tmp_path)
+    model(torch.ones(2))
+    dc.load(model, tmp_path)
+    assert torch.equal(model.weight, dc.open(tmp_path)["model/weight"].read())
