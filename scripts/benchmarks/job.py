@@ -24,6 +24,7 @@ class Job:
         self.workload, self.root, self.device, self.tasks = workload, root, device, tasks
         self.repeats, self.only, self.out, self.place = repeats, only, out, place
         self.work = WORKLOADS[workload](device, 0)
+        self.gigabytes = self.work.share * dist.get_world_size() / 1e9
         self.is_local = not root.startswith("s3://")
 
     def slowest(self, value):
@@ -67,19 +68,23 @@ class Job:
 
     def rest(self):
         """Disks slow down for a while after a burst of writes, which would count against whoever comes next."""
-        time.sleep(self.work.share * dist.get_world_size() / 1e9)
+        time.sleep(self.gigabytes)
 
     def blocking(self):
         contenders = peers.blocking(self.work, self.root, self.device) | {"limit": limits.Raw(self.work, self.root)}
         with peers.closing(contenders, self.only) as contenders:
             samples = collections.defaultdict(list)
-            for repeat, name in measure.alternating(contenders, self.repeats):
+            # Large checkpoints that lie about slow a virtual disk down, so those are saved again for the loads.
+            large = self.gigabytes > 1 and self.is_local
+            for _, name in measure.alternating(contenders, self.repeats):
+                self.remove(path := self.path(name, "saved"))
                 self.rest()
-                samples[name].append(self.timed(partial(contenders[name].save, self.work, self.path(name, repeat))))
-                self.remove(self.path(name, repeat))
+                samples[name].append(self.timed(partial(contenders[name].save, self.work, path)))
+                if large or not contenders[name].loads:
+                    self.remove(path)
             self.report_times("save", samples)
-            for name in (name for name, contender in contenders.items() if contender.loads):
-                contenders[name].save(self.work, self.path(name, "loaded"))
+            for name in (name for name, contender in contenders.items() if large and contender.loads):
+                contenders[name].save(self.work, self.path(name, "saved"))
             total = self.total(self.work)
             self.loads("load", self.work, {name: c for name, c in contenders.items() if c.loads}, total)
             if "reshard" in self.tasks:
@@ -99,7 +104,7 @@ class Job:
     def loads(self, task, work, contenders, total):
         samples = collections.defaultdict(list)
         for repeat, name in measure.alternating(contenders, self.repeats):
-            path = self.path(name, "loaded")
+            path = self.path(name, "saved")
             checked = name != "limit" and repeat == 0
             if checked:
                 torch._foreach_zero_(work.tensors)

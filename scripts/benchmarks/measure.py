@@ -1,5 +1,6 @@
 """Timing, cold caches and peak memory."""
 
+import ctypes
 import gc
 import json
 import os
@@ -40,6 +41,7 @@ def _status(field):
 def extra_memory(action):
     """How far the resident size rises above where it starts, in bytes."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would serve it unseen
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
     action()
