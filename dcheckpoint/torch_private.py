@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+COMPILED_CHILD = "_orig_mod"
 EXTRA_STATE = "_extra_state"
 """The last level of the key under which a state dict has a module's extra state."""
 
@@ -54,7 +55,7 @@ def wrapped_child(module: nn.Module) -> str | None:
     for where, name, attribute in (
         ("torch.nn.parallel", "DistributedDataParallel", "module"),
         ("torch.nn.parallel", "DataParallel", "module"),
-        ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
+        ("torch._dynamo.eval_frame", "OptimizedModule", COMPILED_CHILD),
         ("torch.distributed.fsdp", "FullyShardedDataParallel", "_fsdp_wrapped_module"),
         (
             "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",

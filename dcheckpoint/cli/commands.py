@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from dcheckpoint.cli import runs
+from dcheckpoint.cli.options import parse_best, parse_splits, parse_storage_option
 from dcheckpoint.cli.output import counted, show
 from dcheckpoint.cli.program import WANTS_JSON, Exit, Program
 from dcheckpoint.errors import CheckpointError
@@ -32,7 +32,7 @@ _SPLIT = click.option(
     "splits",
     multiple=True,
     metavar="PATTERN=DIM",
-    callback=lambda ctx, option, given: _splits(given),
+    callback=lambda ctx, option, given: parse_splits(given),
     help="Where tensor-parallel pieces join, if the format does not say. DIM 'none' is a replica. Repeatable.",
 )
 
@@ -63,16 +63,20 @@ def _command(function: Callable[..., None]) -> click.Command:
 
     @functools.wraps(function)
     def run(endpoint_url: str | None, options: Options, **arguments: Any) -> None:
+        # click would repeat them, and one may be a secret that lacks its -S.
+        if extra := click.get_current_context().args:
+            hint = ": each KEY=VALUE needs an option before it" * any("=" in text for text in extra)
+            raise click.UsageError(f"Got {counted(len(extra), 'unexpected extra argument')}{hint}")
         function(options=options | ({"endpoint_url": endpoint_url} if endpoint_url else {}), **arguments)
 
-    command = main.command()(run)
+    command = main.command(context_settings={"allow_extra_args": True})(run)
     command.params += [
         click.Option(["--endpoint-url"], metavar="URL", help="The S3 server, if not AWS or $AWS_ENDPOINT_URL."),
         click.Option(
             ["-S", "--storage-option", "options"],
             multiple=True,
             metavar="KEY=VALUE",
-            callback=lambda ctx, option, given: dict(map(_storage_option, given)),
+            callback=lambda ctx, option, given: dict(map(parse_storage_option, given)),
             help="An s3fs or fsspec option, such as profile=prod or anon=true. Repeatable.",
         ),
         click.Option(
@@ -80,37 +84,6 @@ def _command(function: Callable[..., None]) -> click.Command:
         ),
     ]
     return command
-
-
-def _storage_option(given: str) -> tuple[str, Any]:
-    # The text may hold a secret, so no message repeats it.
-    name, equals, value = given.partition("=")
-    if not name or not equals:
-        raise click.BadParameter("write KEY=VALUE")
-    if value.lower() in ("true", "false"):
-        return name, value.lower() == "true"
-    try:
-        return name, json.loads(value) if value.startswith("{") else value
-    except (ValueError, RecursionError):
-        raise click.BadParameter(f"the value of {name} starts like JSON, and is not") from None
-
-
-def _splits(given: tuple[str, ...]) -> dict[str, int | None] | None:
-    pairs = [text.rpartition("=")[::2] for text in given]
-    if not all(pattern and (dim.isdecimal() or dim == "none") for pattern, dim in pairs):
-        raise click.BadParameter("write PATTERN=DIM, such as '*.qkv.weight=0'")
-    return {pattern: None if dim == "none" else int(dim) for pattern, dim in pairs} or None
-
-
-def _best(given: str | None) -> Best | None:
-    if given is None:
-        return None
-    front, _, last = given.rpartition(":")
-    rule, count = (front, int(last)) if last.isdecimal() else (given, 1)
-    metric, _, mode = rule.rpartition(":")
-    if not metric or mode not in ("min", "max") or not count:
-        raise click.BadParameter("write METRIC:min or METRIC:max, and perhaps a count, such as loss:min:3")
-    return Best(metric, mode, count)
 
 
 def _open(path: str, step: int | None, splits: Options | None, options: Options) -> "Checkpoint":
@@ -222,7 +195,7 @@ def copy(src: str, dst: str, step: int | None, overwrite: bool, options: Options
     checkpoint = _open(src, step, None, options)
     if checkpoint.format != "native":
         raise CheckpointError(
-            f"{checkpoint.catalog.store.url} has the format {checkpoint.format!r}, and `copy` takes native "
+            f"{checkpoint.catalog.url} has the format {checkpoint.format!r}, and `copy` takes native "
             "checkpoints: convert it with `export --format native`"
         )
     _export(checkpoint, dst, as_json, format="native", overwrite=overwrite, storage_options=options)
@@ -235,7 +208,7 @@ def copy(src: str, dst: str, step: int | None, overwrite: bool, options: Options
 @click.option(
     "--keep-best",
     metavar="METRIC:min|max[:N]",
-    callback=lambda ctx, option, given: _best(given),
+    callback=lambda ctx, option, given: parse_best(given),
     help="Keep the best N steps by a metric.",
 )
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
@@ -301,4 +274,4 @@ def _export(checkpoint: "Checkpoint", path: str, as_json: bool, **arguments: Any
 
     done = export(checkpoint, path, **arguments)
     line = f"{done.path}: {counted(len(done.files), 'file')}, {format_size(done.bytes)} in {done.seconds:.1f} s"
-    show({"source": checkpoint.catalog.store.url, **dataclasses.asdict(done)}, [line], as_json)
+    show({"source": checkpoint.catalog.url, **dataclasses.asdict(done)}, [line], as_json)

@@ -55,7 +55,7 @@ def inspection(
     ]
     parameters = [t for t in _weights(plain, key) if t.role is not Role.BUFFER and t.dtype.is_floating_point]
     return {
-        "path": catalog.store.where(catalog.file) if catalog.file and catalog.format != "hf" else catalog.store.url,
+        "path": catalog.url,
         "format": catalog.format,
         "layout": catalog.saved_layout or None,
         "world_size": catalog.world_size,

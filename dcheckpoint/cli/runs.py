@@ -19,8 +19,8 @@ Report = dict[str, Any]
 def resolve(path: str, step: int | None, options: Mapping[str, Any]) -> Store:
     """`path`, or if that is a run's root, the folder of `step` or else of the step that a job would resume."""
     store = open_store(path, options)
-    run = None if store.stat(manifests.NAME) else steps.survey(store)
-    if run is None or not run.epoch:
+    run = steps.survey(store)
+    if not run.epoch:
         if step is not None:
             raise CheckpointError(f"{store.url} is not the root of a run, so it has no step {step}")
         return store

@@ -42,8 +42,11 @@ from dcheckpoint.storage import Store, open_store
 from dcheckpoint.weights.checkpoint import Checkpoint, open
 from dcheckpoint.weights.experts import unfused
 from dcheckpoint.weights.lora import as_adapter
+from dcheckpoint.weights.wrappers import unwrapped
 
 Path = str | os.PathLike[str] | Store
+
+_FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,11 @@ def _to_torch(job: Job) -> _Written:
 
 
 def _to_hugging_face(job: Job) -> _Written:
+    if job.target.url.endswith(_FILE_SUFFIXES) and not job.target.list():
+        raise CheckpointError(
+            f"{job.target.url} is the name of a file, and the hf format is a folder: give a folder, or choose the "
+            "format 'torch' for one file"
+        )
     key, catalog, left_out = _chosen(job, MODEL)
     if packed := [name.removesuffix(names.SUBCLASS) for name in catalog.values if name.endswith(names.SUBCLASS)]:
         raise CheckpointError(f"safetensors cannot hold tensor subclasses, such as {some(packed, 2)}")
@@ -147,12 +155,14 @@ def _to_hugging_face(job: Job) -> _Written:
     present = {entry.name for entry in job.target.list() if not entry.is_folder}
     texts = assets_of(job, present)
     config = config_in(texts)
+    if texts.keys() & {CONFIG, ADAPTER_CONFIG}:
+        catalog = unwrapped(catalog, f"{MODEL}/")
     if (adapter := as_adapter(catalog)) is not None:
         stem, catalog, config = hugging_face.ADAPTER, adapter, None
         texts.pop(CONFIG, None)
         if ADAPTER_CONFIG not in texts:
             raise CheckpointError(
-                f"{job.source.store.url} holds a LoRA adapter, which peft cannot load without its "
+                f"{job.source.url} holds a LoRA adapter, which peft cannot load without its "
                 f"{ADAPTER_CONFIG}: give as assets the folder that `LoraConfig.save_pretrained` wrote"
             )
     else:
@@ -198,6 +208,8 @@ def _state_dict(source: Catalog, chosen: Catalog, key: str) -> dict[str, StoredT
 def _to_native(job: Job) -> _Written:
     present = {entry.name for entry in job.target.list() if not entry.is_folder}
     refuse_others(job, present, native.FORMAT)
+    if job.target.child(manifests.JOURNAL).list():
+        raise ExistsError(f"{job.target.url} is the root of a run, which only its manager adds to: choose another path")
     texts = assets_of(job, present)
     is_copy = not job.key and job.dtype is None and job.cap is None and _is_as_stored(job.source)
     catalog, left_out = (job.source, []) if is_copy else _chosen(job, "")[1:]

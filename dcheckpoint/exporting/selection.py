@@ -67,7 +67,7 @@ def wrong_key(catalog: Catalog, key: str, fault: str) -> CheckpointError:
     if close := [top for top in nearest(key, tops) if top not in (key, *right)]:
         hints.append(f"the nearest key is {close[0]!r}")
     hints.append(f"its top-level keys are {some(tops, 10) or 'none'}")
-    return CheckpointError(f"{catalog.store.url} {fault} the key {key!r}: {'; '.join(hints)}")
+    return CheckpointError(f"{catalog.url} {fault} the key {key!r}: {'; '.join(hints)}")
 
 
 def agreed(catalog: Catalog) -> tuple[Catalog, list[str]]:

@@ -163,3 +163,8 @@ class Catalog:
     """Whether this is a published model under `model/`, which may lack tied twins or a prefix."""
     saved_layout: str = ""
     """The parallel layout that wrote it, in words."""
+
+    @property
+    def url(self) -> str:
+        """What to call it in a message: its file if it is no more than that, or else its folder."""
+        return self.store.where(self.file) if self.file and self.format != "hf" else self.store.url

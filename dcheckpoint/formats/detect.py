@@ -47,6 +47,8 @@ def open_catalog(store: Store, tp_rank: int | None = None, splits: Splits | None
         return _from_file(store, tp_rank, splits)
     folder = _follow_tracker(folder)
     if (catalog := _from_folder(folder, tp_rank, splits or {})) is None:
+        if manifest.JOURNAL in folder.folders:
+            raise NotFoundError(f"{folder.url} is the root of a run: give a step's folder, from manager.path(step)")
         raise fault or NotFoundError(
             f"{folder.url} has an unknown format: no checkpoint is among {some([*folder.files, *folder.folders])}"
         )

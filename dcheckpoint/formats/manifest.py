@@ -15,6 +15,9 @@ from dcheckpoint.state.roles import Role
 from dcheckpoint.storage import ALIGNMENT, Store
 
 NAME = "manifest.json"
+JOURNAL = "journal"
+"""The folder that marks the root of a run."""
+
 FORMAT = "dcheckpoint"
 VERSION = 1
 SIZE_LIMIT = 1 * GIB

@@ -8,6 +8,8 @@ from dcheckpoint.formats.catalog import Catalog
 from dcheckpoint.state import nodes
 from dcheckpoint.weights.experts import fused
 from dcheckpoint.weights.renamed import renamed
+from dcheckpoint.weights.transformers_names import as_named_by
+from dcheckpoint.weights.wrappers import unwrapped
 
 _OLD_NORM = re.compile(r"(?<=LayerNorm\.)(gamma|beta)$")
 
@@ -16,12 +18,19 @@ def fitted(catalog: Catalog, modules: Sequence[nodes.Module], live: Collection[s
     """The catalog under the names that the `live` tensors have, where it is plain what those stand for."""
     if all(name in catalog.tensors for name in live):
         return catalog
+    for node in modules:
+        catalog = unwrapped(catalog, node.name + "/", live)
+    catalog = fused(catalog, live)
     if catalog.weights_only:
         for node in modules:
-            catalog = _with_prefix(catalog, node, live)
+            top, prefixed = node.name + "/", _with_prefix(catalog, node, live)
+            stored, own = ({name for name in among if name.startswith(top)} for among in (prefixed.tensors, live))
+            if stored - own and own - stored:
+                prefixed = _with_prefix(as_named_by(catalog, node.members[""], top, live), node, live)
+            catalog = prefixed
         if any(name.endswith("LayerNorm.weight") and name not in catalog.tensors for name in live):
             catalog = renamed(catalog, lambda n: _OLD_NORM.sub(lambda m: "weight" if m[0] == "gamma" else "bias", n))
-    return fused(catalog, live)
+    return catalog
 
 
 def _with_prefix(catalog: Catalog, node: nodes.Module, live: Collection[str]) -> Catalog:

@@ -14,11 +14,10 @@ from typing import NamedTuple
 import msgspec
 
 from dcheckpoint.errors import CheckpointError, DamagedError, ExistsError
+from dcheckpoint.formats.manifest import JOURNAL
 from dcheckpoint.manager.policy import Policy
 from dcheckpoint.sizes import MIB
 from dcheckpoint.storage import Store
-
-FOLDER = "journal"
 
 _ORDER = r"([0-9]{1,18})\.([0-9]{1,18})-([0-9a-f]{6})"
 _STEP = re.compile(rf"step-([0-9]{{8,19}})-{_ORDER}")
@@ -117,7 +116,7 @@ def claim_name(epoch: int) -> str:
 
 def read(root: Store) -> Journal:
     journal = Journal()
-    for entry in root.child(FOLDER).list():
+    for entry in root.child(JOURNAL).list():
         folder, _, mark = entry.name.rpartition(".")
         if mark in journal.marks and (step := parse_folder(folder)):
             journal.marks[Mark(mark)].add(step)
@@ -131,18 +130,18 @@ def read(root: Store) -> Journal:
 
 
 def write(root: Store, name: str) -> None:
-    root.child(FOLDER).put(name, b"\n")
+    root.child(JOURNAL).put(name, b"\n")
 
 
 def erase(root: Store, names: list[str]) -> None:
     if names:
-        root.child(FOLDER).delete(names)
+        root.child(JOURNAL).delete(names)
 
 
 def take(root: Store, epoch: int, claim: Claim) -> None:
     """Claim an epoch, or raise `SupersededError`. A job may claim its own epoch again."""
     with contextlib.suppress(ExistsError):
-        return root.child(FOLDER).put(claim_name(epoch), msgspec.json.encode(claim), exclusive=True)
+        return root.child(JOURNAL).put(claim_name(epoch), msgspec.json.encode(claim), exclusive=True)
     raise SupersededError(root)
 
 
@@ -150,7 +149,7 @@ def read_claim(root: Store, journal: Journal) -> Claim | None:
     """The claim of the job that saved here last."""
     if not journal.claims:
         return None
-    folder, name = root.child(FOLDER), claim_name(max(journal.claims))
+    folder, name = root.child(JOURNAL), claim_name(max(journal.claims))
     try:
         return msgspec.json.decode(folder.read(name, MIB).decode("utf-8-sig"), type=Claim)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

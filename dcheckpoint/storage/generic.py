@@ -9,23 +9,20 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import fsspec
-from fsspec.spec import AbstractBufferedFile
 
 from dcheckpoint.errors import CheckpointError, StorageError
 from dcheckpoint.sizes import MIB
 from dcheckpoint.storage.base import Entry, Reader, Store, Writer
 from dcheckpoint.storage.faults import (
-    check_whole,
-    cut_short,
     describe,
-    front,
     not_found,
     redact,
     secrets_in,
     taken,
     too_large,
 )
-from dcheckpoint.storage.local_files import is_temporary, temporary_beside
+from dcheckpoint.storage.generic_files import GenericReader, GenericWriter, is_concurrent, remove
+from dcheckpoint.storage.local_files import is_temporary
 from dcheckpoint.storage.location import Location
 
 T = TypeVar("T")
@@ -58,7 +55,7 @@ class _System:
         try:
             system, root = self._open()
             # Blocking file systems (FTP, archives) tend to have one connection or one file position.
-            with contextlib.nullcontext() if _is_concurrent(system) else self.turns:
+            with contextlib.nullcontext() if is_concurrent(system) else self.turns:
                 return work(system, _join(root, relative))
         except CheckpointError as error:
             failure = type(error)(*error.args)
@@ -68,10 +65,6 @@ class _System:
             failure = StorageError(f"Cannot {task}: {redact(reason, secrets)}")
         # Raised out here so that the original, which may hold a credential, is not chained to it.
         raise failure
-
-
-def _is_concurrent(system: Any) -> bool:
-    return system.async_impl or system.protocol == "hf"
 
 
 def _join(root: str, relative: str) -> str:
@@ -141,7 +134,7 @@ class GenericStore(Store):
         raise too_large(self.where(name), limit)
 
     def open(self, name: str, shared: bool = False) -> Reader:
-        return _Reader(self, name)
+        return GenericReader(self, name)
 
     def put(self, name: str, data: bytes, exclusive: bool = False) -> None:
         with self._system.turns:
@@ -157,7 +150,7 @@ class GenericStore(Store):
                 writer.abort()
 
     def create(self, name: str, size: int) -> Writer:
-        return _Writer(self, name, size)
+        return GenericWriter(self, name, size)
 
     def sync(self) -> None:
         """fsspec offers nothing beyond closing a file."""
@@ -167,7 +160,7 @@ class GenericStore(Store):
 
     def delete(self, names: Collection[str]) -> None:
         for name in names:
-            self.run("delete", name, _remove)
+            self.run("delete", name, remove)
 
     def tidy(self, before: float = math.inf) -> None:
         entries = self.run("list", "", _listing)
@@ -207,117 +200,8 @@ def _listing(system: Any, path: str) -> list[Entry]:
     return [_entry(posixpath.basename(item["name"].rstrip("/")), item) for item in inside]
 
 
-def _remove(system: Any, path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        system.rm_file(path)  # `rm` would expand globs
-
-
 def _remove_folder(system: Any, path: str) -> None:
     # On object stores, which have no folders, `rmdir` is for deleting a bucket.
     if not system.async_impl:
         with contextlib.suppress(OSError, NotImplementedError):
             system.rmdir(path)
-
-
-class _Reader(Reader):
-    def __init__(self, store: GenericStore, name: str) -> None:
-        self._store, self._name = store, name
-
-    def read_into(self, buffer: memoryview, offset: int, count: int) -> None:
-        if count == 0:
-            return
-        where, end = self._store.where(self._name), offset + count
-
-        def fetch(system: Any, path: str) -> bytes:
-            if system.async_impl:
-                return system.cat_file(path, start=offset, end=end)
-            return system.cat_file(path, start=offset, end=end, cache_type="none")
-
-        try:
-            data = self._store.run("read", self._name, fetch)
-            if len(data) != count:
-                raise StorageError(f"Cannot read {where}: asked for {count} bytes and got {len(data)}")
-        except StorageError:
-            if not (entry := self._store.stat(self._name)):
-                raise not_found(where) from None
-            if entry.size < end:
-                raise cut_short(where, end) from None
-            raise
-        front(buffer, count)[:] = data
-
-    def close(self) -> None:
-        """Nothing is held between reads."""
-
-
-class _Writer(Writer):
-    """fsspec's files are written from start to end, so each part waits for those before it."""
-
-    def __init__(self, store: GenericStore, name: str, size: int) -> None:
-        self._store, self._name, self._size = store, name, size
-        self._turn = threading.Condition()
-        self._position = 0
-        self._failure: str | None = None
-        self._temporary: str | None = None
-        self._file: Any = None
-        store.run("write", name, self._open)
-
-    def _open(self, system: Any, path: str) -> None:
-        # Object stores show a file once it is whole, and rename by copying. Others need the rename.
-        if not _is_concurrent(system):
-            system.makedirs(posixpath.dirname(path), exist_ok=True)
-            self._temporary = temporary_beside(path)
-        self._file = system.open(self._temporary or path, "wb")
-
-    def _step(self, work: Callable[[Any, str], object]) -> None:
-        if self._failure:
-            raise StorageError(self._failure)
-        try:
-            self._store.run("write", self._name, work)
-        except BaseException as error:
-            self._failure = str(error) or describe(error)
-            raise
-        finally:
-            self._turn.notify_all()
-
-    def write(self, buffer: memoryview, offset: int, count: int) -> None:
-        with self._turn:
-            self._turn.wait_for(lambda: self._failure or self._position == offset)
-            self._step(lambda *_: self._file.write(bytes(front(buffer, count))))
-            self._position += count
-
-    def finish(self) -> None:
-        def publish(system: Any, path: str) -> None:
-            check_whole(self._store.where(self._name), self._position, self._size)
-            self._file.close()
-            if self._temporary:
-                _rename(system, self._temporary, path)
-
-        with self._turn:
-            self._step(publish)
-            self._file = None
-
-    def abort(self) -> None:
-        def discard(system: Any, path: str) -> None:
-            if self._temporary:
-                with contextlib.suppress(Exception):
-                    file.close()
-                _remove(system, self._temporary)
-            elif isinstance(file, AbstractBufferedFile):
-                file.closed = True  # or collecting it would publish what it holds
-                file.discard()
-
-        with self._turn:
-            self._failure = self._failure or f"Cannot write {self._store.where(self._name)}: it was aborted"
-            self._turn.notify_all()
-            file, self._file = self._file, None
-        if file is not None:
-            with contextlib.suppress(CheckpointError):
-                self._store.run("abort", self._name, discard)
-
-
-def _rename(system: Any, source: str, target: str) -> None:
-    if type(system).mv is not fsspec.AbstractFileSystem.mv:
-        system.mv(source, target)
-    else:  # the inherited one expands globs
-        system.cp_file(source, target)
-        system.rm_file(source)

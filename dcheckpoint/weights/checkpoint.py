@@ -131,7 +131,7 @@ class Checkpoint(Mapping[str, Any]):
         if found is None:
             close = nearest(name, self) if isinstance(name, str) else []
             hint = f"; the nearest names are {', '.join(close)}" if close else ""
-            raise NoSuchEntryError(f"{catalog.store.url} has no entry {name!r}{hint}")
+            raise NoSuchEntryError(f"{catalog.url} has no entry {name!r}{hint}")
         return found
 
     @cached_property
@@ -164,7 +164,7 @@ class Checkpoint(Mapping[str, Any]):
         return len(self._names)
 
     def __repr__(self) -> str:
-        return f"<{self.format} checkpoint at {self.catalog.store.url}, {len(self)} entries>"
+        return f"<{self.format} checkpoint at {self.catalog.url}, {len(self)} entries>"
 
 
 def _given(entry: StoredTensor | StoredValue) -> Any:

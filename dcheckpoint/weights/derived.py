@@ -11,7 +11,7 @@ def require_agreed(catalog: Catalog, used: Iterable[str]) -> None:
     """A tensor made from one that differed between the saving ranks would hide that it did."""
     if differed := sorted(name for name in used if name in catalog.versions and catalog.versions[name].of):
         raise MismatchError(
-            f"{some(differed)} differed between the ranks that saved {catalog.store.url}, so no one tensor can be "
+            f"{some(differed)} differed between the ranks that saved {catalog.url}, so no one tensor can be "
             "made from them. If they are shards, save them with a Layout that says so"
         )
 

@@ -24,7 +24,7 @@ def of_tp_rank(catalog: Catalog, rank: int) -> Catalog:
     def piece_of(tensor: StoredTensor, parting: Parting) -> StoredTensor:
         local, placed = pieces(parting, tensor.shape)
         if placed.shape != tensor.shape:
-            raise DamagedError(f"{catalog.store.url} is damaged: a tensor's recorded pieces do not make its shape")
+            raise DamagedError(f"{catalog.url} is damaged: a tensor's recorded pieces do not make its shape")
         return _piece(tensor, local, placed)
 
     def version(of: Versions, parting: Parting, owner: int) -> StoredTensor:
@@ -33,7 +33,7 @@ def of_tp_rank(catalog: Catalog, rank: int) -> Catalog:
         return piece_of(tensor, parting)
 
     if rank >= degree:
-        raise CheckpointError(f"{catalog.store.url} has no tp_rank {rank}: it has {degree} tensor-parallel rank(s)")
+        raise CheckpointError(f"{catalog.url} has no tp_rank {rank}: it has {degree} tensor-parallel rank(s)")
     tensors = {name: piece_of(catalog.tensors[name], parting) for name, parting in partings.items()}
     versions = {
         name: Versions(held.owners, partial(version, held, partings[name]))
@@ -48,7 +48,7 @@ def _partings(catalog: Catalog, rank: int) -> tuple[dict[str, Parting], int]:
 
     def unknown(reason: str) -> CheckpointError:
         return CheckpointError(
-            f"tp_rank={rank} does not apply to {catalog.store.url}, whose tensor-parallel split is unknown: {reason}. "
+            f"tp_rank={rank} does not apply to {catalog.url}, whose tensor-parallel split is unknown: {reason}. "
             "Open it without tp_rank, and load a rank's part with a Layout or into DTensors"
         )
 

@@ -89,7 +89,7 @@ def _check_entries(catalog: Catalog) -> None:
 
 def _read_all(catalog: Catalog) -> None:
     tensors = {id(tensor): tensor for tensor in catalog.tensors.values()}.values()
-    with Progress(f"verify {catalog.store.url}", sum(tensor.nbytes for tensor in tensors)) as progress:
+    with Progress(f"verify {catalog.url}", sum(tensor.nbytes for tensor in tensors)) as progress:
         batch: list[Request] = []
         size = 0
         for tensor in tensors:

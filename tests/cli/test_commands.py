@@ -8,7 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import dcheckpoint as dc
 from dcheckpoint.cli import main
+from dcheckpoint.errors import NotFoundError
 
 PROGRAM = [sys.executable, "-m", "dcheckpoint"]
 
@@ -134,3 +136,28 @@ def test_export_merges_an_adapter(cli, saved, tmp_path):
         tmp_path / "lora.json",
     )
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), {"fc.weight": weight + 3 * b @ a})
+
+
+def test_a_stray_argument_is_not_repeated(cli, run):
+    error = cli("ls", run, "-S", "key=name", "secret=hunter2", code=2)
+    assert "1 unexpected extra argument" in error and "hunter2" not in error
+
+
+def test_a_lone_file_is_called_by_its_own_name(cli, saved, tmp_path):
+    file = saved({"net": {"w": torch.ones(1)}, "epoch": 1})
+    assert f"{file} has nothing under" in cli("export", file, tmp_path / "out", code=3)
+    assert cli("export", file, tmp_path / "out", "--key", "net", "--json")["source"] == str(file)
+
+
+@pytest.mark.parametrize("name", ["model.pt", "model.safetensors"])
+def test_no_folder_is_made_under_the_name_of_a_file(cli, run, tmp_path, name):
+    assert "is the name of a file" in cli("export", run, tmp_path / name, code=3)
+    assert not (tmp_path / name).exists()
+
+
+def test_nothing_in_a_runs_root_hides_its_newest_step(cli, run):
+    assert "is the root of a run" in cli("copy", run, run, "--step", 10, code=3)
+    with pytest.raises(NotFoundError, match="is the root of a run"):
+        dc.open(run)
+    dc.save({"model": {"w": torch.zeros(4)}}, run)
+    assert "step-00000040" in cli("verify", run, "--json")["path"]

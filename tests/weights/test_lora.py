@@ -25,6 +25,7 @@ VARIANTS = {
     "dora-embedding": ({}, {"target_modules": ["embed_tokens", "q_proj"], "use_dora": True}),
     "modules-to-save": ({}, {"modules_to_save": ["lm_head", "input_layernorm"]}),
     "biases": ({"attention_bias": True, "mlp_bias": True}, {"bias": "all"}),
+    "biases-and-saved": ({"attention_bias": True}, {"bias": "all", "modules_to_save": ["o_proj"]}),
     "lora-bias": ({"attention_bias": True, "mlp_bias": True}, {"lora_bias": True}),
     "tied-embedding": (TIED, {"target_modules": ["embed_tokens"]}),
     "tied-head": (TIED, {"target_modules": ["lm_head"]}),

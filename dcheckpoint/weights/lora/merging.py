@@ -14,6 +14,8 @@ from dcheckpoint.weights.lora.settings import Settings
 from dcheckpoint.weights.lora.tensors import Bias, DoraByColumn, DoraByRow, Lora
 
 _FACTOR = re.compile(r"(.+)\.(lora_(?:[AB]\.weight|B\.bias|embedding_[AB]|magnitude_vector))(?:(?<=vector)\.weight)?")
+_SPARE_BIAS = re.compile(r"\.(original_module|modules_to_save)\.")
+"""With bias="all", peft saves the biases of a copied module again, under their names in the live model."""
 _MAGNITUDE, _BIAS = "lora_magnitude_vector", "lora_B.bias"
 
 
@@ -54,17 +56,17 @@ def _sorted(adapter: Catalog) -> tuple[dict[str, dict[str, StoredTensor]], dict[
         name = stored.partition("/")[2].removeprefix(PREFIX)
         if match := _FACTOR.fullmatch(name):
             factors.setdefault(match[1], {})[match[2]] = tensor
-        else:
+        elif not _SPARE_BIAS.search(name):
             whole[name.replace(".base_layer.", ".")] = tensor
     if not factors:
-        raise CheckpointError(f"{adapter.store.url} is not a LoRA adapter: it holds no lora_A or lora_B tensors")
+        raise CheckpointError(f"{adapter.url} is not a LoRA adapter: it holds no lora_A or lora_B tensors")
     return factors, whole
 
 
 def _no_base(catalog: Catalog, base: Base, owner: str, name: str) -> MismatchError:
     close = nearest(base.stored_name(name), catalog.tensors)
     return MismatchError(
-        f"the adapter's {owner} finds no {base.stored_name(name)} in {catalog.store.url}"
+        f"the adapter's {owner} finds no {base.stored_name(name)} in {catalog.url}"
         + (f"; the nearest names are {', '.join(close)}" if close else "")
         + ". Check that this is the adapter's base, or give it the adapter's names with .renamed()"
     )

@@ -27,7 +27,7 @@ def as_adapter(catalog: Catalog) -> Catalog | None:
         return catalog if any(map(_IN_FILE.fullmatch, candidates)) else None
     if len(live) > 1:
         raise CheckpointError(
-            f"{catalog.store.url} holds several adapters: {some(sorted(f'{name} in {key}' for key, name in live))}. "
+            f"{catalog.url} holds several adapters: {some(sorted(f'{name} in {key}' for key, name in live))}. "
             "Leave out all but one with .renamed()"
         )
     ((key, _),) = live

@@ -33,7 +33,7 @@ def cut(catalog: Catalog, packing: Packing, splits: Mapping[str, Split]) -> Cata
             if found and (share := _share(module, unpacked.get(id(tensor), tensor), splits[found[0]])):
                 jobs.append((name, share))
     if unused:
-        raise CheckpointError(f"no module of {catalog.store.url} matches {some(sorted(unused))}")
+        raise CheckpointError(f"no module of {catalog.url} matches {some(sorted(unused))}")
     by_id: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
         by_id.setdefault(id(tensor), []).append(name)

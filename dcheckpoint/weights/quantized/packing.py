@@ -61,7 +61,7 @@ class Packing:
             details = [f"{found.bits} bits"] * bool(found.bits) + [found.version] * isinstance(found.version, str)
             what = f"with {found.method}" + (f" ({', '.join(map(str, details))})" if details else "")
         raise CheckpointError(
-            f"{self._catalog.store.url} is quantized {what}. Only GPTQ (2, 3, 4 or 8 bits), AWQ (gemm, 4 bits) and "
+            f"{self._catalog.url} is quantized {what}. Only GPTQ (2, 3, 4 or 8 bits), AWQ (gemm, 4 bits) and "
             "FP8, with their config files, can be unpacked or cut. Its tensors still load as they are"
         )
 
@@ -85,7 +85,7 @@ class Packing:
             return None, None
         if settings is None:
             plain_fp8 = all(layer.weight.dtype in FLOAT8 for layer in layers)
-            settings = Settings("fp8" if plain_fp8 else "unknown", {}, self._catalog.store.url)
+            settings = Settings("fp8" if plain_fp8 else "unknown", {}, self._catalog.url)
             if plain_fp8 and any(map(is_blocked, layers)):
                 return Quantization("fp8", 8, None, "blocks of unknown size"), None
         found, unpack = _METHODS.get(settings.method, _other)(settings, layers)
