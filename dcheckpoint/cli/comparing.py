@@ -26,6 +26,7 @@ Report = dict[str, Any]
 _SLAB_ELEMENTS = 1 * MIB
 _BATCH_BYTES = 64 * MIB
 _LINES = 40
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)  # an export makes dicts of these
 
 
 @dataclass
@@ -85,6 +86,8 @@ def _entries(catalog: Catalog, key: str, by_rank: bool) -> dict[str, Any]:
     def add(name: str, entry: Any) -> None:
         if isinstance(entry, StoredValue):
             add(name, entry.read())
+        elif isinstance(entry, _NAMESPACES):
+            add(name, vars(entry))
         elif isinstance(entry, dict) and entry:  # formats cut a tree of values at different levels
             for level, item in entry.items():
                 add(f"{name}/{names.escape(level)}", item)
@@ -180,8 +183,8 @@ def _equal(a: Any, b: Any) -> bool:
         return np.array_equal(a, b, equal_nan={a.dtype.kind, b.dtype.kind} <= {"f", "c"})
     if any(isinstance(side, StoredTensor | torch.Tensor | np.ndarray) for side in (a, b)):
         return False
-    if isinstance(a, argparse.Namespace | types.SimpleNamespace) and type(a) is type(b):
-        return _equal(vars(a), vars(b))
+    if isinstance(a, _NAMESPACES) or isinstance(b, _NAMESPACES):
+        return _equal(*(vars(side) if isinstance(side, _NAMESPACES) else side for side in (a, b)))
     return bool(a == b or (a != a and b != b))
 
 

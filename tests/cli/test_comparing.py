@@ -1,3 +1,5 @@
+import argparse
+
 import numpy as np
 import pytest
 import torch
@@ -64,3 +66,9 @@ def test_layouts_do_not_count_and_each_ranks_own_state_does(cli, tmp_path):
     run_ranks(2, save_layouts, tmp_path)
     cli("diff", tmp_path / "0", tmp_path / "1", "--key", "model")
     assert "own (rank 1)" in cli("diff", tmp_path / "0", tmp_path / "1", code=1)
+
+
+def test_a_namespace_equals_its_export(cli, saved, tmp_path):
+    source = saved({"args": argparse.Namespace(lr=0.1, more=[argparse.Namespace(a=1)]), "w": torch.ones(2)})
+    dc.export(source, tmp_path / "out.pt", format="torch")
+    assert cli("diff", source, tmp_path / "out.pt").startswith("equal")

@@ -192,9 +192,10 @@ def test_a_commit_on_s3_whose_reply_is_lost_or_that_is_refused(s3, monkeypatch):
         assert "AccessDenied" in failure(dc.save, whole(2), path, storage_options=proxy.options, overwrite=True)
     assert_holds(path, whole(1), storage_options=s3.options)
     bucket = {"Bucket": path.split("/")[2]}
-    s3.client.create_multipart_upload(**bucket, Key="a/model-00000-0-0123456789ab.safetensors")
+    key = "a/model-00000-0-0123456789ab.safetensors"
+    s3.client.create_multipart_upload(**bucket, Key=key)
     for age, uploads, files in ((3600, 1, 3), (-3600, 0, 2)):
         monkeypatch.setattr(commit, "_DEBRIS_AGE", age if s3.is_minio else age + 10**9 * (age > 0))  # moto's is 2010
         dc.save(whole(3), path, storage_options=s3.options, overwrite=True)
-        assert len(s3.client.list_multipart_uploads(**bucket).get("Uploads", ())) == uploads
+        assert len(s3.client.list_multipart_uploads(**bucket, Prefix=key).get("Uploads", ())) == uploads
         assert s3.client.list_objects_v2(**bucket)["KeyCount"] == files

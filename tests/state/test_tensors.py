@@ -123,7 +123,7 @@ def freed():
     [
         (lambda: torch.ones(3, device="meta"), "meta device"),
         (lambda: torch.ones(3).as_subclass(Unknown), "Unknown, a tensor subclass"),
-        (lambda: nn.UninitializedParameter(), "UninitializedParameter"),
+        (lambda: nn.UninitializedParameter(), "lazy module"),
         (lambda: torch.ones(3).to_sparse(), "sparse"),
         (lambda: torch.ones(3, dtype=torch.complex128), "no complex128"),
         (stand_in, "ZeRO-3 stand-in"),
