@@ -68,7 +68,7 @@ class Job:
 
     def rest(self):
         """Disks slow down for a while after a burst of writes, which would count against whoever comes next."""
-        time.sleep(self.gigabytes)
+        time.sleep(min(self.gigabytes, 2.5))
 
     def blocking(self):
         contenders = peers.blocking(self.work, self.root, self.device) | {"limit": limits.Raw(self.work, self.root)}

@@ -70,5 +70,5 @@ def test_layouts_do_not_count_and_each_ranks_own_state_does(cli, tmp_path):
 
 def test_a_namespace_equals_its_export(cli, saved, tmp_path):
     source = saved({"args": argparse.Namespace(lr=0.1, more=[argparse.Namespace(a=1)]), "w": torch.ones(2)})
-    dc.export(source, tmp_path / "out.pt", format="torch")
+    dc.export(source, tmp_path / "out.pt", format="torch", key="")
     assert cli("diff", source, tmp_path / "out.pt").startswith("equal")

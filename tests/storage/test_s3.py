@@ -51,7 +51,12 @@ def stored(s3, bucket, key):
 
 
 def uploads(s3, bucket):
-    return sorted(item["Key"] for item in s3.client.list_multipart_uploads(Bucket=bucket).get("Uploads", ()))
+    def listed(**only):
+        found = s3.client.list_multipart_uploads(Bucket=bucket, **only).get("Uploads", ())
+        return [item["Key"] for item in found]
+
+    # With no prefix, MinIO lists the uploads of other buckets too.
+    return sorted(key for prefix in set(listed()) for key in listed(Prefix=prefix) if key == prefix)
 
 
 def operations(store):
