@@ -1,7 +1,8 @@
 """The rounds in which ranks fit their parts together and check names and shapes, before anything changes."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 
 import msgspec
 import torch
@@ -119,20 +120,21 @@ def _stored_and_taken(wanted: Wanted, live: Live) -> tuple[list[str], set[str]]:
     if not live.entries.namer.is_identity:
         keys |= {names.top_key(held.name) for held in live.entries.tensors}
 
-    def asked_for(entries: Iterable[str]) -> list[str]:
-        return [name for name in entries if name.partition("/")[0] in keys and not names.is_note(name)]
+    def asked_for(entries: Iterable[str]) -> Iterator[str]:
+        return (name for name in entries if name.partition("/")[0] in keys and not names.is_note(name))
 
     taken = wanted.taken | set(wanted.skipped)
-    left = asked_for((catalog.tensors.keys() | catalog.values.keys()) - wanted.taken)
-    if not left:
+    everything = [*catalog.tensors, *catalog.values]
+    if not any(asked_for(filterfalse(wanted.taken.__contains__, everything))):
         return [], taken
+    asked = list(asked_for(everything))
     twins = {twin for name in wanted.taken & catalog.tensors.keys() for twin in stored.names_of(catalog.tensors[name])}
-    left = [name for name in left if name not in twins]
+    left = list(filterfalse((wanted.taken | twins).__contains__, asked))
     skipped = set(catalog.optional.intersection(left)).union(filter(wanted.ignored, left) if wanted.ignores else ())
     if left and catalog.format != native.FORMAT:
         skipped |= stale(left, live.modules)
     wanted.skipped += sorted(skipped)
-    return asked_for([*catalog.tensors, *catalog.values]), taken | twins | skipped
+    return asked, taken | twins | skipped
 
 
 def judge(claims: Sequence[Claims], lists: dict[int, list[str]], strict: bool) -> list[Fit]:

@@ -60,9 +60,11 @@ def fill(
                 done += size
                 report(done, total)
 
+    store = wanted.stored.catalog.store
+    worth_sharing = store.remote and total > store.read_gap  # less comes sooner than ranks can connect
     with Progress(label, everyone, shown=operation.leads) as bar:
         operation.on_progress = bar.reach
-        with fetching(operation, runs, wanted.stored.catalog.store.remote) as fetch:
+        with fetching(operation, runs, worth_sharing) as fetch:
             # Raw copies go unseen by autograd, which has to know that these tensors changed.
             torch.autograd.graph.increment_version([target.held.local for target in wanted.targets])
             with torch.inference_mode():

@@ -34,7 +34,7 @@ Progress = Callable[[int], object]
 def cohorts(messages: Sequence[tuple[bool, int, int, int]]) -> list[tuple[list[int], bool]]:
     """For each rank, its cohort, and whether others read the same bytes of its local files.
 
-    A message says whether the rank's storage is remote, gives the digest of its files, the bytes that it wants
+    A message says whether the rank would share its reads, gives the digest of its files, the bytes that it wants
     of them, and their size.
     """
     remote = sorted((rank for rank, message in enumerate(messages) if message[0]), key=lambda rank: messages[rank][1])
@@ -51,11 +51,11 @@ def cohorts(messages: Sequence[tuple[bool, int, int, int]]) -> list[tuple[list[i
 
 @contextlib.contextmanager
 def fetching(
-    operation: Operation, runs: Sequence[Run], remote: bool
+    operation: Operation, runs: Sequence[Run], shares: bool
 ) -> Iterator[Callable[[Sequence[Run], Progress], None]]:
     """Gives the function that carries out reads. Entering takes a round, which shows that no rank has failed."""
     files = {run.file.url: run.file.size for run in {run.file: run for run in runs}.values()}
-    message = (remote, digest_of(sorted(files)), sum(run.stop - run.start for run in runs), sum(files.values()))
+    message = (shares, digest_of(sorted(files)), sum(run.stop - run.start for run in runs), sum(files.values()))
     members, cached = operation.ask(message, cohorts, (tuple[bool, int, int, int], tuple[list[int], bool]))
     group, prefix = None, f"{operation.id}/cohort{members[0]}"
     if len(members) > 1:

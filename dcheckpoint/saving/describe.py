@@ -1,10 +1,11 @@
 """A rank's side of planning: its tensors as bundles, and its shares as boxes of its tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import torch
 
 from dcheckpoint import dtypes, names
 from dcheckpoint.saving.files import KIND_OF, FilePlan, Item, lay_out
@@ -21,11 +22,13 @@ class Signature:
 
     tensors: list[tuple[Any, ...]]
     ties: dict[int, str]
+    devices: set[torch.device] = field(compare=False)
+    """Those other than the CPU that hold some tensor."""
 
 
 def signature_of(tensors: Sequence[Held]) -> Signature:
     """Also refuses tensors that have no memory to read, which can come about at any time."""
-    addresses = []
+    addresses, described, devices = [], [], set()
     for held in tensors:
         local = held.local
         try:
@@ -35,8 +38,10 @@ def signature_of(tensors: Sequence[Held]) -> Signature:
         if address <= 1 << 32:  # a view of freed storage has its offset for an address
             _check_memory(held)
         addresses.append(address)
-    described = [(t.name, t.role, t.local.shape, t.local.dtype, t.specs, t.frame, t.per_rank) for t in tensors]
-    return Signature(described, _ties(tensors, addresses) if len(set(addresses)) < len(addresses) else {})
+        described.append((held.name, held.role, local.shape, local.dtype, held.specs, held.frame, held.per_rank))
+        if not local.is_cpu:
+            devices.add(local.device)
+    return Signature(described, _ties(tensors, addresses) if len(set(addresses)) < len(addresses) else {}, devices)
 
 
 def _check_memory(held: Held) -> None:

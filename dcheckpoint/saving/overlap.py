@@ -8,7 +8,6 @@ import torch
 
 from dcheckpoint import torch_private
 from dcheckpoint.errors import CheckpointError, some
-from dcheckpoint.saving.snapshot import devices_of
 from dcheckpoint.state.roles import MOMENTS, Role
 from dcheckpoint.state.walk import Live
 
@@ -18,7 +17,7 @@ _STILL_BETWEEN_STEPS = MOMENTS | {Role.FROZEN, Role.STATE}
 class Overlap:
     """Holds the optimizers' next step back until the copy is done. All else is cloned at once."""
 
-    def __init__(self, live: Live) -> None:
+    def __init__(self, live: Live, devices: set[torch.device]) -> None:
         stepped = {id(p.tensor) for optimizer in live.optimizers for group in optimizer.groups for p in group}
         self.locals: list[torch.Tensor] = []
         self._watched: list[tuple[str, torch.Tensor, int]] = []
@@ -34,7 +33,7 @@ class Overlap:
                         self._watched.append((held.name, tensor, version_of(tensor)))
                 else:
                     self.locals.append(local.clone())
-        cuda = [device for device in devices_of(self.locals) if device.type == "cuda"]
+        cuda = [device for device in devices if device.type == "cuda"]
         self._ready = {device: torch.cuda.current_stream(device).record_event() for device in cuda}
         self._copied, self._lock = threading.Event(), threading.Lock()
         self._changed: dict[str, None] = {}

@@ -19,7 +19,7 @@ from dcheckpoint.saving.hooks import SaveHooks
 from dcheckpoint.saving.job import Job, SaveReport, Snapshot
 from dcheckpoint.saving.overlap import Overlap
 from dcheckpoint.saving.pending import PendingSave
-from dcheckpoint.saving.snapshot import Snapshots, devices_of, streaming
+from dcheckpoint.saving.snapshot import Snapshots, streaming
 from dcheckpoint.saving.values import Encoded, encode_values
 from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.sizes import parse_size
@@ -99,9 +99,9 @@ class Saver:
         job = begin(encode_values(live.entries))
         if blocking or not (self._overlaps and live.optimizers):
             locals_ = [held.local for held in tensors]
-            wait_for(devices_of(locals_))
+            wait_for(signature.devices)
             return partial(job.finish, self._snapshot(job.operation, tensors, locals_, signature, blocking))
-        self._overlap = Overlap(live)
+        self._overlap = Overlap(live, signature.devices)
         try:
             job.operation.meet()
         except BaseException:
@@ -122,7 +122,7 @@ class Saver:
     def _snapshot(
         self, operation: Operation, tensors: list[Held], locals_: list[Any], signature: Signature, blocking: bool
     ) -> Snapshot:
-        files, devices = self._agreement.settle(operation, tensors, locals_, signature), devices_of(locals_)
+        files, devices = self._agreement.settle(operation, tensors, locals_, signature), signature.devices
         plan = self._agreement.plan if operation.leads else None
         if blocking:
             return Snapshot(files, [streaming(locals_, file, devices) for file in files], gpu_among(devices), plan)

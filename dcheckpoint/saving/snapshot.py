@@ -20,10 +20,6 @@ _WORTH_A_TRANSFER = 1 * MIB
 _MOST_COPYING = 8
 
 
-def devices_of(locals_: Sequence[torch.Tensor]) -> set[torch.device]:
-    return {local.device for local in locals_ if not local.is_cpu}
-
-
 def streaming(locals_: Sequence[torch.Tensor], file: FilePlan, devices: set[torch.device]) -> Fill:
     """Fills parts of a file straight from the live tensors, which must not change until it is written."""
     return partial(_fill_and_wait, locals_, file, devices)

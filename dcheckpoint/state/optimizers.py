@@ -152,7 +152,7 @@ def _describe_state(
             else Role.MOMENT
         )
         return entries.hold(name, value, role, like.specs, like.frame)
-    if not plain and tuple(value.size()) == like.shape:
+    if not plain and value.size() == like.shape:
         held = entries.hold(name, value, Role.MOMENT, like.specs)
         if held.meaning is not None and (recipe := recipe_of(held.local, entries.cuts.of(like))):
             entries.add_value([name + names.RECIPE], tuple(recipe))

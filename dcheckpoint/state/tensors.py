@@ -22,7 +22,7 @@ _TENSOR_PARALLEL = ("tp", "tensor", "tensor_parallel")
 _DATA_PARALLEL = ("dp", "fsdp", "data")
 
 
-class OnMesh(NamedTuple):
+class OnMesh(msgspec.Struct, frozen=True, gc=False):
     """A DTensor, less its data."""
 
     shape: Shape
@@ -160,7 +160,7 @@ def _reframed(frame: Frame, dims: set[int], shape: Shape) -> Frame:
     for dim in dims:
         shape = replaced(shape, dim, frame.shape[dim])
     if isinstance(frame, OnMesh):
-        return frame._replace(shape=shape)
+        return msgspec.structs.replace(frame, shape=shape)
     return OneShard(shape, frame.offset and (frame.offset[0],) + (0,) * (len(shape) - 1))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from scripts.benchmarks import table
 
 ALL_TASKS = ["save", "first", "reshard", "memory", "stall", "lost"]
-WIDTH = ["1 MB", "one 4 GB tensor", "bf16 + fp32", "DDP", "fused splits", "flat ranges", "GPT-2, DDP", "plain values"]
+WIDTH = ["1 MB", "bf16 + fp32", "DDP", "fused splits", "flat ranges", "GPT-2, DDP", "plain values"]
 
 
 def torchrun(options, workload, root, place, tasks, ranks=2, repeats=None, env=None):
@@ -44,6 +44,7 @@ def disk(options, folder):
 def width(options, folder):
     for workload in WIDTH:
         torchrun(options, workload, f"{folder}/width", "disk, other inputs", ["save", "stall"], repeats=3)
+    torchrun(options, "one 4 GB tensor", f"{folder}/width", "disk, other inputs", ["save"], repeats=3)
     torchrun(options, "100,000 tiny", f"{folder}/width", "disk, other inputs", ["save"], repeats=1)
     for ranks in (1, 4, 8):
         torchrun(options, "medium", f"{folder}/width", "disk, other inputs", ["save"], ranks, repeats=3)
