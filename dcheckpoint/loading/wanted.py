@@ -110,7 +110,7 @@ class Wanted:
     ) -> Any:
         """A new tensor for an entry. One that was a DTensor is one again, on the mesh of `like` or of the state."""
         frame = like.frame if like is not None and isinstance(like.frame, OnMesh) else None
-        mesh = self._mesh if like is None else frame and frame.mesh
+        mesh = self._mesh if like is None else None if frame is None else frame.mesh
         if mesh is None or (like is None and len(stored.placements or ()) != mesh.ndim):
             local = torch.empty(stored.shape, dtype=stored.dtype, device=device)
             self.want_new(name, stored, Held(name, local, local, Role.LOOSE))
