@@ -36,7 +36,7 @@ class DataFile:
         """Raise `DamagedError` unless these are the bytes that were written at `offset`."""
 
 
-class Extent(msgspec.Struct, frozen=True, gc=False):
+class Extent(msgspec.Struct, frozen=True):  # a file holds its extents, so the cycle collector must see them
     """A box of a tensor, and where its elements lie in a file (little-endian)."""
 
     box: Box
