@@ -157,6 +157,14 @@ class Store(ABC):
         What is being written in the folders below it is left alone.
         """
 
+    def is_link(self, name: str) -> bool:
+        """Whether `name` is a symbolic link or a mount point, and so stands for something that lies elsewhere."""
+        return False
+
+    def identity(self) -> str:
+        """What all the names of this folder have in common, as far as that is known without a request."""
+        return self.url
+
     def where(self, name: str) -> str:
         """The address of a file, for a message."""
         return f"{self.url.rstrip('/')}/{name}"

@@ -41,6 +41,12 @@ class LocalStore(Store):
             entry = _entry(self.where(name), name)
         return None if entry is None or entry.is_folder else entry
 
+    def is_link(self, name: str) -> bool:
+        return os.path.islink(self.where(name)) or os.path.ismount(self.where(name))
+
+    def identity(self) -> str:
+        return os.path.realpath(self.url)
+
     def list(self, recursive: bool = False) -> list[Entry]:
         with posix.explained("list", self.url):
             return sorted(self._entries("", recursive, frozenset()), key=lambda entry: entry.name)
