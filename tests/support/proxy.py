@@ -24,7 +24,11 @@ import time
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tests.support.s3 import env_for, options_for
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+
+from tests.support.s3 import KEY, REGION, SECRET, env_for, options_for
 
 FAULTS = ("500", "503", "reset", "short", "drop", "stall")
 """`reset` comes halfway through the request and `short` halfway through the reply. `drop` lets the
@@ -66,6 +70,8 @@ class Proxy(_Address):
         if unknown := set(faults or ()) - set(FAULTS):
             raise ValueError(f"Unknown faults {sorted(unknown)}: choose from {FAULTS}")
         self.faults, self.latency, self.bandwidth = dict(faults or {}), latency, bandwidth
+        self.ignores_conditions = False
+        """Set it to get a server that takes no notice of `If-None-Match`, and so overwrites."""
         self.heads = collections.deque(maxlen=10_000)
         """The request line and headers of the latest requests."""
         self._upstream = (address.hostname, address.port)
@@ -148,6 +154,8 @@ class Proxy(_Address):
             self._closed.wait(600)
             return False
         head, asks = re.subn(r"(?im)^expect:.*\n", "", head)
+        if self.ignores_conditions:
+            head = _without_header(head, "if-none-match")
         if asks:
             client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
         if canned := fault if isinstance(fault, tuple) else _CANNED.get(fault):
@@ -248,6 +256,22 @@ def _read_until(connection, end):
         found = (data + seen).find(end)
         data += connection.recv(len(seen) if found < 0 else found + len(end) - len(data))
     return data.decode("latin-1")
+
+
+def _without_header(head, name):
+    """A request's head less one header, signed anew since the signature covered that header."""
+    head, found = re.subn(rf"(?im)^{name}:.*\n", "", head)
+    if not found or not (signed := re.search(r"SignedHeaders=([^,]*), Signature=\w+", head)):
+        return head
+    first, *lines = head.strip().split("\r\n")
+    method, target, _ = first.split(" ")
+    given = {key.lower(): value for key, _, value in (line.partition(": ") for line in lines)}
+    headers = {key: given[key] for key in signed[1].split(";") if key != name}
+    request = AWSRequest(method, f"http://{given['host']}{target}", headers)
+    request.context["timestamp"] = given["x-amz-date"]
+    signer = S3SigV4Auth(Credentials(KEY, SECRET), "s3", REGION)
+    signature = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
+    return head.replace(signed[0], f"SignedHeaders={';'.join(headers)}, Signature={signature}")
 
 
 def _length(head):
