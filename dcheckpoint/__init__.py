@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from dcheckpoint.exporting.export import export
     from dcheckpoint.loading import load
     from dcheckpoint.manager.manager import CheckpointManager
-    from dcheckpoint.manager.preemption import worker_init
+    from dcheckpoint.manager.workers import worker_init
     from dcheckpoint.saving import Saver, async_save, save
     from dcheckpoint.sharding.layout import Layout
     from dcheckpoint.sharding.specs import Flat, Split
@@ -36,7 +36,7 @@ _HOMES = {
     "open": "weights.checkpoint",
     "save": "saving",
     "verify": "weights.verify",
-    "worker_init": "manager.preemption",
+    "worker_init": "manager.workers",
 }
 
 __all__ = [
