@@ -1,6 +1,5 @@
 """Loading: match the live state to a checkpoint, share reads between ranks, place tensors on devices."""
 
-from dcheckpoint.loading.attempts import Attempts
-from dcheckpoint.loading.loader import LoadReport, load
+from dcheckpoint.loading.loader import Attempts, LoadReport, load
 
 __all__ = ["Attempts", "LoadReport", "load"]

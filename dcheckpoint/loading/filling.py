@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -43,9 +44,16 @@ def plan_reads(targets: Sequence[Target], placed: Sequence[Placed]) -> Reads:
 
 
 def fill(
-    operation: Operation, wanted: Wanted, reads: Reads, label: str, report: Callable[[int, int], object] | None
+    operation: Operation,
+    wanted: Wanted,
+    reads: Reads,
+    guard: AbstractContextManager[None],
+    report: Callable[[int, int], object] | None,
 ) -> int:
-    """Carry out the reads, and give the bytes that this rank loaded."""
+    """Carry out the reads, and give the bytes that this rank loaded.
+
+    `guard` is entered once all ranks have come this far, and left once all have read everything or one has failed.
+    """
     requests, runs = reads.requests, reads.runs
     total = sum(run.stop - run.start for run in runs)
     total += sum(r.box.numel * r.tensor.dtype.itemsize for r in requests if isinstance(r.tensor, Computed))
@@ -62,7 +70,7 @@ def fill(
 
     store = wanted.stored.catalog.store
     worth_sharing = store.remote and total > store.read_gap  # less comes sooner than ranks can connect
-    with Progress(label, everyone, shown=operation.leads) as bar:
+    with guard, Progress(f"load from {store.url}", everyone, shown=operation.leads) as bar:
         operation.on_progress = bar.reach
         with fetching(operation, runs, worth_sharing) as fetch:
             # Raw copies go unseen by autograd, which has to know that these tensors changed.

@@ -3,12 +3,13 @@
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from dcheckpoint.errors import CheckpointError, some
+from dcheckpoint.formats.catalog import Catalog
 from dcheckpoint.garbage import uncollected
 from dcheckpoint.loading.checks import fit
 from dcheckpoint.loading.filling import fill, plan_reads
@@ -17,17 +18,21 @@ from dcheckpoint.loading.placing import DeviceMap, Placing
 from dcheckpoint.loading.published import fitted
 from dcheckpoint.loading.state_dicts import as_state_dicts
 from dcheckpoint.loading.stored import Stored
+from dcheckpoint.loading.undo import Undo, live_tensors, worth_a_backup
+from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.ranks import Ranks
 from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.state.entries import Namer
 from dcheckpoint.state.roles import MOMENTS, Role
-from dcheckpoint.state.walk import walk
+from dcheckpoint.state.walk import Live, walk
 from dcheckpoint.storage import Store, open_store
 from dcheckpoint.weights import checkpoint as checkpoints
 from dcheckpoint.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+Source = str | os.PathLike[str] | Store | Checkpoint
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class LoadReport:
 
 def load(
     state: Any,
-    source: str | os.PathLike[str] | Store | Checkpoint,
+    source: Source,
     *,
     layout: Layout | None = None,
     group: "ProcessGroup | None" = None,
@@ -70,37 +75,94 @@ def load(
     `replicas="lowest"` takes the lowest rank's version of parameters that differed between the saving ranks.
     `device_map` maps module names to devices. `progress` is called with this rank's bytes, done and in all.
     """
-    started = time.perf_counter()
-    ranks = Ranks(group, timeout)
-    with ranks.begin("load") as operation, torch.no_grad():
-        if replicas not in (None, "own", "lowest"):
-            raise CheckpointError(f"replicas must be 'own' or 'lowest', not {replicas!r}")
-        patterns = [ignore] if isinstance(ignore, str) else list(ignore or ())
-        placing = Placing(device_map)
-        if isinstance(source, Checkpoint):
-            catalog, label = source.catalog, ""  # ranks may load different views
-        else:
-            store = open_store(source, storage_options, ranks.storage_timeout)
+    attempts = Attempts(
+        state,
+        layout=layout,
+        group=group,
+        strict=strict,
+        cast=cast,
+        ignore=ignore,
+        replicas=replicas,
+        device_map=device_map,
+        progress=progress,
+        timeout=timeout,
+        storage_options=storage_options,
+    )
+    return attempts.load(source, last=True)
+
+
+@dataclass(eq=False, repr=False)
+class Attempts:
+    """Loads of one state, each tried after the one before it failed. The options are those of `load`.
+
+    Once one succeeds, the state is what that load alone would have made it. A load that cannot bring
+    this about raises a plain `CheckpointError`, on all ranks, that names the entries.
+    """
+
+    state: Any
+    _: KW_ONLY
+    layout: Layout | None = None
+    group: "ProcessGroup | None" = None
+    strict: bool = True
+    cast: bool = False
+    ignore: str | Iterable[str] | None = None
+    replicas: Literal["own", "lowest"] | None = None
+    device_map: DeviceMap | None = None
+    progress: Callable[[int, int], object] | None = None
+    timeout: float | None = None
+    storage_options: Mapping[str, Any] | None = None
+    _undo: Undo = field(default_factory=Undo, init=False)
+
+    def load(self, source: Source, last: bool = False) -> LoadReport:
+        """Load `source`. After a `DamagedError` or `NotFoundError`, call this again with another one.
+
+        Every rank makes the same calls. `last` says that no other attempt will follow, which spares a backup.
+        Let go of an attempt's error before the next, since its traceback holds the tensors that the attempt made.
+        """
+        started = time.perf_counter()
+        self._undo.free_memory()
+        ranks = Ranks(self.group, self.timeout)
+        with ranks.begin("load") as operation, torch.no_grad():
+            if self.replicas not in (None, "own", "lowest"):
+                raise CheckpointError(f"replicas must be 'own' or 'lowest', not {self.replicas!r}")
+            # An iterator would serve the first attempt alone.
+            self.ignore = [self.ignore] if isinstance(self.ignore, str) else list(self.ignore or ())
+            placing = Placing(self.device_map)
+            catalog, label = self._open(source, ranks)
             with uncollected():
-                catalog = checkpoints.open(store).catalog
-            label = f"the checkpoint {catalog.identity}" if catalog.identity else store.url
+                live = walk(self.state, Namer(self.layout), operation.pause)
+                tensors = live_tensors(live)
+                wanted = self._match(live, catalog, ranks, self.ignore, placing)
+                found = fit(operation, wanted, live, label, self.strict)
+                reads = plan_reads(wanted.targets, found.placed)
+            self._undo.check(tensors, wanted)
+            guard = self._undo.filling(wanted, [] if last else worth_a_backup(tensors, wanted, self.strict))
+            size = fill(operation, wanted, reads, guard, self.progress)
+            for position, finish in enumerate(wanted.finishers):
+                if position in wanted.collective:
+                    operation.pause()
+                finish()
+            operation.meet(last=True)
+        from_lowest = wanted.stored.from_lowest
+        if from_lowest:
+            wanted.notes.append(f"took the lowest rank's version of {some(from_lowest)}")
+        seconds = time.perf_counter() - started
+        return LoadReport(found.missing, found.unexpected, wanted.skipped, from_lowest, wanted.notes, size, seconds)
+
+    def _open(self, source: Source, ranks: Ranks) -> tuple[Catalog, str]:
+        """Give the catalog, and a label by which ranks see that they all have the same checkpoint."""
+        if isinstance(source, Checkpoint):
+            return source.catalog, ""  # ranks may load different views
+        store = open_store(source, self.storage_options, ranks.storage_timeout)
         with uncollected():
-            live = walk(state, Namer(layout), operation.pause)
-            catalog = as_state_dicts(catalog, live.root)
-            weights = {t.name for t in live.entries.tensors if t.role not in MOMENTS and t.role is not Role.STATE}
-            stored = Stored(fitted(catalog, live.modules, weights), ranks.rank, ranks.size, replicas == "lowest")
-            wanted = match_state(live, stored, patterns, cast, placing)
-            # This rank answers for these under their fitted names. A stage with no experts, say, has the stored ones.
-            wanted.taken |= catalog.tensors.keys() - stored.catalog.tensors.keys()
-            found = fit(operation, wanted, live, label, strict)
-            reads = plan_reads(wanted.targets, found.placed)
-        size = fill(operation, wanted, reads, f"load from {catalog.store.url}", progress)
-        for position, finish in enumerate(wanted.finishers):
-            if position in wanted.collective:
-                operation.pause()
-            finish()
-        operation.meet(last=True)
-    if stored.from_lowest:
-        wanted.notes.append(f"took the lowest rank's version of {some(stored.from_lowest)}")
-    seconds = time.perf_counter() - started
-    return LoadReport(found.missing, found.unexpected, wanted.skipped, stored.from_lowest, wanted.notes, size, seconds)
+            catalog = checkpoints.open(store).catalog
+        return catalog, f"the checkpoint {catalog.identity}" if catalog.identity else store.url
+
+    def _match(self, live: Live, catalog: Catalog, ranks: Ranks, ignore: list[str], placing: Placing) -> Wanted:
+        catalog = as_state_dicts(catalog, live.root)
+        weights = {t.name for t in live.entries.tensors if t.role not in MOMENTS and t.role is not Role.STATE}
+        stored = Stored(fitted(catalog, live.modules, weights), ranks.rank, ranks.size, self.replicas == "lowest")
+        wanted = match_state(live, stored, ignore, self.cast, placing)
+        # This rank answers for these under their fitted names. A stage with no experts, say, has the stored ones.
+        wanted.taken |= catalog.tensors.keys() - stored.catalog.tensors.keys()
+        return wanted

@@ -40,7 +40,11 @@ class _Matcher:
         """What will be in the node's place."""
         wanted = self.wanted
         if isinstance(node, Held):
-            return trees.match_tensor(wanted, node, within)
+            first = len(wanted.targets)
+            new = trees.match_tensor(wanted, node, within)
+            if within is not Within.USER:
+                wanted.of_objects += wanted.targets[first:]
+            return new
         if isinstance(node, nodes.Value):
             return trees.match_value(wanted, node.name, node.value, within)
         if isinstance(node, nodes.Container):
@@ -92,7 +96,7 @@ class _Matcher:
             if (held := masters.get(key)) is None or (target := wanted.target_of(parameter)) is None:
                 continue
             if held.specs == parameter.specs and dtypes.holds(parameter.local.dtype, target.stored.dtype):
-                wanted.finishers.append(functools.partial(held.local.copy_, parameter.local))
+                wanted.copy_later(held.local, parameter.local)
             else:
                 wanted.want(target.name, target.stored, held, target.placed_as, cast=True)
 

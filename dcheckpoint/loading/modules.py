@@ -34,6 +34,7 @@ def match_module(wanted: Wanted, node: nodes.Module, placing: Placing, match: Ma
                 and not placing.is_empty(entry)
             ):
                 replaced[key] = wanted.create(entry.name, found, entry.local.device)
+                wanted.replaced.add(entry.name)
             else:
                 wanted.want(entry.name, found, entry)
             filled.add(id(entry.tensor))

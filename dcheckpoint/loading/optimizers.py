@@ -67,6 +67,7 @@ def match_optimizer(wanted: Wanted, node: nodes.Optimizer, entries: Entries, mat
                 masters.add(id(parameter.tensor))
             if parameter.key is not None:
                 states[parameter.key] = (parameter.tensor, builder.match(where[parameter.name]))
+                wanted.replaced.update(state.name for state in parameter.states.values())
     extra = {}
     if node.extra is not None:
         extra = match(node.extra, Within.OBJECT)

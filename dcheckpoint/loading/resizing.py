@@ -49,8 +49,9 @@ def _saved_optimizer(wanted: Wanted, node: nodes.Optimizer) -> dict[str, Any]:
 def _give(wanted: Wanted, node: nodes.Node, state: Any) -> Any:
     if isinstance(node, Held):
         if not isinstance(state, torch.Tensor) or (state.shape, state.dtype) != (node.local.shape, node.local.dtype):
+            wanted.replaced.add(node.name)
             return state
-        wanted.finishers.append(functools.partial(node.local.copy_, state))
+        wanted.copy_later(node.local, state)
         return node.tensor
     if isinstance(node, nodes.Value):
         return trees.in_place(wanted, node.value, state) if type(state) is type(node.value) else state
@@ -70,7 +71,10 @@ def _give(wanted: Wanted, node: nodes.Node, state: Any) -> Any:
         return node.marker
     assert isinstance(node, nodes.Object | nodes.Later)
     inner = node.node if isinstance(node, nodes.Later) else None
-    taker = inner.holder if isinstance(inner, nodes.Optimizer) else node.obj
+    taker = node.obj
+    if isinstance(inner, nodes.Optimizer):
+        taker = inner.holder
+        wanted.replaced.update(own.name for group in inner.groups for p in group for own in p.states.values())
     wanted.finishers.append(functools.partial(taker.load_state_dict, state))
     return node.obj
 
@@ -95,6 +99,9 @@ def _give_module(wanted: Wanted, node: nodes.Module, state: Any) -> None:
         if not isinstance(state, Mapping) or level not in state:
             raise MismatchError(f"{node.name}: what on_resize gave lacks {level}")
         given[key] = state[level]
-        if key not in node.extra and getattr(given[key], "shape", None) != node.state[key].shape:
+        if key in node.extra:
+            continue
+        if getattr(given[key], "shape", None) != node.state[key].shape:
             raise MismatchError(f"{entry.name}: on_resize did not give a tensor of shape {list(node.state[key].shape)}")
+        wanted.replaced.add(entry.name)
     wanted.finishers.append(functools.partial(load_state_dict, node, given))

@@ -45,6 +45,7 @@ def match_tensor(wanted: Wanted, held: Held, within: Within) -> Any:
     found = stored.tensor(name)
     if found is None:
         if stored.has(name) and (within is not Within.USER or name in stored.catalog.values):
+            _drop(wanted, held, within)
             return create(wanted, name)
         wanted.lack(name)
     elif (
@@ -60,6 +61,12 @@ def match_tensor(wanted: Wanted, held: Held, within: Within) -> Any:
     else:
         wanted.want(name, found, held)
     return held.tensor
+
+
+def _drop(wanted: Wanted, node: nodes.Node, within: Within) -> None:
+    """Note that a node goes from its container. An object may yet keep what the state that it gets leaves out."""
+    if within is Within.USER:
+        wanted.replaced.add(node.name)
 
 
 def create(wanted: Wanted, name: str, device: Any = "cpu") -> Any:
@@ -182,6 +189,7 @@ def match_container(wanted: Wanted, node: nodes.Container, within: Within, match
     levels = {key: names.escape(key) for key in node.children}
     renamed = any(child.name != prefix + levels[key] for key, child in node.children.items())
     if name and not renamed and not wanted.ignored(name) and name in stored.catalog.values and stored.is_mine(name):
+        _drop(wanted, node, within)
         return merged(wanted, name, live, create(wanted, name), within)  # it held no tensors when it was saved
     reshapes = bool(name) and not renamed and stored.has(name) and not wanted.ignored(name)
     kind = wanted.own_note(name + names.KIND) if reshapes else None
@@ -197,6 +205,7 @@ def match_container(wanted: Wanted, node: nodes.Container, within: Within, match
         if reshapes and may_go and not wanted.ignored(child.name):
             saved = stored.has(child.name) if stored.resized else stored.any_mine(child.name)
             if not saved and isinstance(child, Held | nodes.Value | nodes.Container):
+                _drop(wanted, child, within)
                 continue
         items[key] = match(child, within.inner())
     if reshapes:

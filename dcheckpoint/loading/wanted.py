@@ -40,6 +40,12 @@ class Wanted:
         self.ignores, self.ignored = bool(ignore), names.matcher(ignore)
         self.cuts = Cuts()
         self.targets: list[Target] = []
+        self.of_objects: list[Target] = []
+        """Those of `targets` that lie in an object's state dict."""
+        self.copied: list[torch.Tensor] = []
+        """Live tensors that are no targets, and are overwritten once those are read."""
+        self.replaced: set[str] = set()
+        """Names of live entries whose values go without their being targets, except for what is `missing` of them."""
         self.twins: list[Twin] = []
         self.taken: set[str] = set()
         self.missing: list[str] = []
@@ -59,6 +65,11 @@ class Wanted:
         if collective:
             self.collective.add(len(self.finishers))
         self.finishers.append(finisher)
+
+    def copy_later(self, into: torch.Tensor, source: torch.Tensor) -> None:
+        """Overwrite a live tensor once the targets are read."""
+        self.copied.append(into)
+        self.finishers.append(lambda: into.copy_(source))
 
     def lack(self, name: str) -> None:
         if not self.ignored(name):
