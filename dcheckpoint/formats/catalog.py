@@ -1,5 +1,6 @@
 """The catalog of stored boxes: what every format gives, and all that the engines know of formats."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 import msgspec
 import torch
 
+from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, StorageError
 from dcheckpoint.sharding.box import Box, Shape
 from dcheckpoint.sharding.parting import Parting
 from dcheckpoint.state.roles import Role
@@ -23,6 +25,8 @@ class DataFile:
 
     def __init__(self, store: Store, name: str, size: int) -> None:
         self.store, self.name, self.size = store, name, size
+        self.held: list[Reader] = []
+        """Readers that loads keep open, through which the file can be read after its name is gone."""
 
     @property
     def url(self) -> str:
@@ -30,10 +34,35 @@ class DataFile:
         return self.store.where(self.name)
 
     def open(self, shared: bool = False) -> Reader:
-        return self.store.open(self.name, shared)
+        try:
+            return self.store.open(self.name, shared)
+        except NotFoundError:
+            if not self.held:
+                raise
+        return _Borrowed(self)
+
+    def missing(self) -> CheckpointError:
+        """Give the error to raise when the storage says that this file is not there."""
+        return DamagedError(f"{self.url} is missing")
 
     def check(self, data: memoryview, offset: int) -> None:
         """Raise `DamagedError` unless these are the bytes that were written at `offset`."""
+
+
+class _Borrowed(Reader):
+    """Reads a deleted file through a reader that somebody else holds open."""
+
+    def __init__(self, file: DataFile) -> None:
+        self._file = file
+
+    def read_into(self, buffer: memoryview, offset: int, count: int) -> None:
+        for reader in self._file.held.copy():
+            with contextlib.suppress(StorageError):  # NFS does not keep a file that another machine deleted
+                return reader.read_into(buffer, offset, count)
+        raise NotFoundError(f"{self._file.url} does not exist")
+
+    def close(self) -> None:
+        pass
 
 
 class Extent(msgspec.Struct, frozen=True):  # a file holds its extents, so the cycle collector must see them
@@ -163,6 +192,8 @@ class Catalog:
     """Whether this is a published model under `model/`, which may lack tied twins or a prefix."""
     saved_layout: str = ""
     """The parallel layout that wrote it, in words."""
+    files: Callable[[int], Sequence[DataFile]] = lambda most: ()
+    """Gives all of its data files, or none if there are more than `most` or the format does not list them."""
 
     @property
     def url(self) -> str:

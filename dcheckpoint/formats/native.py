@@ -38,6 +38,11 @@ class _Folder:
             self._opened.setdefault(rank, files)
         return self._opened[rank]
 
+    def all_files(self, most: int) -> list[NativeFile]:
+        if len(self.manifest.files) > most:
+            return []
+        return [file for rank in self._by_rank for file in self.files_of(rank)]
+
     def files_for(self, group: Tensors, box: Box) -> list[NativeFile]:
         key = (group.tiling, group.writers, box)
         files = self._of_box.get(key)
@@ -135,8 +140,7 @@ def _read_value(folder: _Folder, name: str, owner: int) -> Any:
             for extent in file.boxes.get(name, ()):
                 start, stop = extent.start, extent.start + extent.box.numel
                 first, last = start - start % file.block, min(round_up(stop, file.block), file.size)
-                with file.open() as reader:
-                    data = memoryview(reader.read(first, last - first))
+                data = memoryview(file.read_ranges((first, last))[0])
                 file.check(data, first)
                 parts.append(data[start - first : stop - first])
     if not parts:
@@ -196,4 +200,5 @@ def catalog_of(store: Store, manifest: Manifest) -> Catalog:
         versions=versions,
         weights_only=manifest.notes.get(manifests.WEIGHTS_ONLY) is True,
         saved_layout=layout + (f", tensors in up to {parts} parts" if parts > 1 else ""),
+        files=folder.all_files,
     )

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 import xxhash
 
-from dcheckpoint.errors import DamagedError, NotFoundError
+from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError
+from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats.catalog import DataFile, Extent
 from dcheckpoint.formats.headers import HEADER_LIMIT, Slot, decode_header, encode_header
-from dcheckpoint.formats.manifest import MAX_BLOCK, File
+from dcheckpoint.formats.manifest import MAX_BLOCK, File, Manifest
 from dcheckpoint.sharding.box import Box, Shape
 from dcheckpoint.sizes import KIB
 from dcheckpoint.storage import Store
@@ -56,16 +57,44 @@ def content_hash(header: bytes | bytearray, sums: bytes | bytearray) -> str:
     return digest.hexdigest()
 
 
+def reread_manifest(store: Store, save_id: str | None) -> Manifest:
+    """Read the manifest of a checkpoint that was opened earlier. Raises `NotFoundError` if that save is gone."""
+    advice = "while it was being read. Read a newer one, or have the job that saves keep its checkpoints for longer"
+    try:
+        manifest = manifests.read(store)
+    except NotFoundError:
+        raise NotFoundError(f"the checkpoint at {store.url} was removed {advice}") from None
+    if manifest.id != save_id:
+        raise NotFoundError(f"the checkpoint at {store.url} was replaced by another save {advice}")
+    return manifest
+
+
 class NativeFile(DataFile):
     """`load` reads its header and checksums, and checks them against the manifest."""
 
     def __init__(self, store: Store, entry: File, save_id: str) -> None:
         super().__init__(store, entry.name(save_id), checked_size(entry.size, entry.block))
-        self.entry, self.block = entry, entry.block
+        self.entry, self.block, self._save_id = entry, entry.block, save_id
         self.boxes: dict[str, list[Extent]] = {}
         self.dtypes: dict[str, torch.dtype] = {}
         self._sums: bytearray | None = None
         self._lock = threading.Lock()
+
+    def missing(self) -> CheckpointError:
+        """A missing file is damage only while the manifest that lists it is there."""
+        try:
+            reread_manifest(self.store, self._save_id)
+        except NotFoundError as gone:
+            return gone
+        return DamagedError(f"{self.url} is missing, although the manifest lists it")
+
+    def read_ranges(self, *ranges: tuple[int, int]) -> list[bytearray]:
+        """Read the bytes from each start to each stop, without checking them."""
+        try:
+            with self.open() as reader:
+                return [reader.read(start, stop - start) for start, stop in ranges]
+        except NotFoundError:
+            raise self.missing() from None
 
     def load(self) -> None:
         if self._sums is None:
@@ -75,14 +104,9 @@ class NativeFile(DataFile):
 
     def _read_index(self) -> bytearray:
         entry = self.entry
-        try:
-            if entry.header > HEADER_LIMIT + 8 or entry.size - self.size > HEADER_LIMIT:
-                raise DamagedError(f"{self.url} is damaged: the manifest gives it an impossible size")
-            with self.open() as reader:
-                sums = reader.read(self.size, entry.size - self.size)
-                header = reader.read(0, entry.header)
-        except NotFoundError:
-            raise DamagedError(f"{self.url} is missing, although the manifest lists it") from None
+        if entry.header > HEADER_LIMIT + 8 or entry.size - self.size > HEADER_LIMIT:
+            raise DamagedError(f"{self.url} is damaged: the manifest gives it an impossible size")
+        sums, header = self.read_ranges((self.size, entry.size), (0, entry.header))
         if content_hash(header, sums) != entry.hash:
             raise DamagedError(f"{self.url} is damaged, or is not the file that was saved: its checksum is wrong")
         slots = decode_header(memoryview(header)[8:], entry.size - entry.header, self.url)

@@ -1,5 +1,6 @@
 """`load`: check everything on every rank, read, and only then hand over values and states."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +22,7 @@ from dcheckpoint.loading.stored import Stored
 from dcheckpoint.loading.undo import Undo, live_tensors, worth_a_backup
 from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.ranks import Ranks
+from dcheckpoint.reading.holding import OpenFiles
 from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.state.entries import Namer
 from dcheckpoint.state.roles import MOMENTS, Role
@@ -122,22 +124,25 @@ class Attempts:
         started = time.perf_counter()
         self._undo.free_memory()
         ranks = Ranks(self.group, self.timeout)
-        with ranks.begin("load") as operation, torch.no_grad():
+        with ranks.begin("load") as operation, torch.no_grad(), contextlib.closing(OpenFiles()) as open_files:
             if self.replicas not in (None, "own", "lowest"):
                 raise CheckpointError(f"replicas must be 'own' or 'lowest', not {self.replicas!r}")
             # An iterator would serve the first attempt alone.
             self.ignore = [self.ignore] if isinstance(self.ignore, str) else list(self.ignore or ())
             placing = Placing(self.device_map)
             catalog, label = self._open(source, ranks)
+            open_files.hold_if_few(catalog, ranks.size)
             with uncollected():
                 live = walk(self.state, Namer(self.layout), operation.pause)
                 tensors = live_tensors(live)
                 wanted = self._match(live, catalog, ranks, self.ignore, placing)
                 found = fit(operation, wanted, live, label, self.strict)
                 reads = plan_reads(wanted.targets, found.placed)
+            open_files.hold(run.file for run in reads.runs)
             self._undo.check(tensors, wanted)
             guard = self._undo.filling(wanted, [] if last else worth_a_backup(tensors, wanted, self.strict))
             size = fill(operation, wanted, reads, guard, self.progress)
+            open_files.close()  # or a data loader that starts its workers as it loads would hand them the files
             for position, finish in enumerate(wanted.finishers):
                 if position in wanted.collective:
                     operation.pause()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from dcheckpoint.dtypes import BITS_AS
-from dcheckpoint.errors import DamagedError, NotFoundError
+from dcheckpoint.errors import NotFoundError
 from dcheckpoint.formats.catalog import DataFile
 from dcheckpoint.memory import Buffer, as_bytes, copy_bytes, finish_copies, gpu_among, wait_for
 from dcheckpoint.reading.runs import Copy, Run
@@ -33,7 +33,7 @@ class Readers:
                 mine[file] = file.open(self._shared)
             mine[file].read_into(into, start, stop - start)
         except NotFoundError:
-            raise DamagedError(f"{file.url} is missing") from None
+            raise file.missing() from None
         file.check(into[: stop - start], start)
 
     def close(self) -> None:

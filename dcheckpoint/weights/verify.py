@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from dcheckpoint.errors import DamagedError, NotFoundError
-from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import Boxed, Catalog
 from dcheckpoint.formats.detect import open_catalog
-from dcheckpoint.formats.native_file import NativeFile
+from dcheckpoint.formats.native_file import NativeFile, reread_manifest
 from dcheckpoint.progress import Progress
 from dcheckpoint.reading import Request, read
 from dcheckpoint.reading.fetch import fetch
@@ -41,6 +40,7 @@ def verify(path: str | os.PathLike[str] | Store, *, storage_options: Mapping[str
 
     Only the native format has checksums. Of others, this shows that every tensor is there and can be
     read. A storage that fails says nothing about the checkpoint, and so is an error and not a problem.
+    Nor is it a problem if the checkpoint is removed or replaced meanwhile: that raises `NotFoundError`.
     """
     store = open_store(path, storage_options)
     problems: list[str] = []
@@ -58,7 +58,7 @@ def verify(path: str | os.PathLike[str] | Store, *, storage_options: Mapping[str
     if catalog.format != native.FORMAT:
         attempt(_read_all, catalog)
         return Verdict(problems)
-    manifest = manifests.read(catalog.store)
+    manifest = reread_manifest(catalog.store, catalog.identity)
     with Progress(f"verify {store.url}", manifest.size) as progress:
         for entry in manifest.files:
             attempt(check_file, NativeFile(catalog.store, entry, manifest.id), progress.add)
@@ -68,7 +68,7 @@ def verify(path: str | os.PathLike[str] | Store, *, storage_options: Mapping[str
 
 
 def check_file(file: NativeFile, progress: Callable[[int], object] = lambda count: None) -> None:
-    """Raise `DamagedError` unless every byte of the file is as the manifest says."""
+    """Raise `DamagedError` unless every byte is as the manifest says, or `NotFoundError` if the save is gone."""
     found = file.store.stat(file.name)
     if found is not None and found.size != file.entry.size:
         raise DamagedError(f"{file.url} has {found.size} bytes, and should have {file.entry.size}")
