@@ -50,6 +50,12 @@ class _System:
                 self._opened = fsspec.core.url_to_fs(self._location.path, **options)
             return self._opened
 
+    def _forget(self) -> None:
+        """Have the next request make a cloud's file system anew, since only then does it look for credentials."""
+        with self._lock:
+            if self._opened and is_concurrent(self._opened[0]):
+                self._opened = None
+
     def run(self, task: str, relative: str, work: Callable[[Any, str], T]) -> T:
         """Call `work(file system, path)`. Any error becomes a `StorageError`, "Cannot `task`"."""
         try:
@@ -63,6 +69,7 @@ class _System:
             reason = "this storage cannot do that" if isinstance(error, NotImplementedError) else describe(error)
             secrets = [*self._location.secrets, *secrets_in(self._options)]
             failure = StorageError(f"Cannot {task}: {redact(reason, secrets)}")
+            self._forget()
         # Raised out here so that the original, which may hold a credential, is not chained to it.
         raise failure
 
@@ -138,16 +145,16 @@ class GenericStore(Store):
 
     def put(self, name: str, data: bytes, exclusive: bool = False) -> None:
         with self._system.turns:
-            if exclusive and self.stat(name):
-                if not self.holds(name, data):
-                    raise taken(self.where(name))
-                return
-            writer = self.create(name, len(data))
-            try:
-                writer.write(memoryview(data), 0, len(data))
-                writer.finish()
-            finally:
-                writer.abort()
+            if not (exclusive and self.stat(name)):
+                writer = self.create(name, len(data))
+                try:
+                    writer.write(memoryview(data), 0, len(data))
+                    writer.finish()
+                finally:
+                    writer.abort()
+            # fsspec has no portable exclusive create, so look again for a rival that wrote meanwhile.
+            if exclusive and not self.holds(name, data) and self.stat(name):
+                raise taken(self.where(name))
 
     def create(self, name: str, size: int) -> Writer:
         return GenericWriter(self, name, size)

@@ -156,7 +156,7 @@ class LocalWriter(Writer):
             descriptor = self._file.plain.fileno()
             if os.fstat(descriptor).st_size != self._size:
                 os.ftruncate(descriptor, self._size)
-            os.fsync(descriptor)
+            posix.sync(descriptor)
             self._file.close()
             self._publish(self._temporary, self._path)
 

@@ -3,12 +3,16 @@
 import contextlib
 import ctypes
 import errno
-import fcntl
 import os
 from collections.abc import Iterator
 
-from dcheckpoint.errors import StorageError
+from dcheckpoint.errors import CheckpointError, StorageError
 from dcheckpoint.storage.base import ALIGNMENT
+
+try:
+    import fcntl
+except ModuleNotFoundError:
+    raise CheckpointError("dcheckpoint needs a POSIX system, such as Linux. On Windows, run it under WSL") from None
 
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
 
@@ -58,13 +62,25 @@ def reserve(descriptor: int, size: int) -> None:
         _check(_LIBC.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(size)))
 
 
+def sync(descriptor: int) -> None:
+    """Wait until the content of an open file or folder would survive a power cut."""
+    if hasattr(fcntl, "F_FULLFSYNC"):  # macOS, whose fsync leaves it in the drive's cache
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in {*UNSUPPORTED, errno.ENOTTY, errno.ENODEV}:
+                raise
+    os.fsync(descriptor)
+
+
 def sync_folder(path: str) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except PermissionError:  # a folder that we may write to but not read
         return
     try:
-        os.fsync(descriptor)
+        sync(descriptor)
     except OSError as error:
         if error.errno not in UNSUPPORTED:
             raise

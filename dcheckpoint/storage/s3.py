@@ -127,20 +127,39 @@ class S3Store(Store):
         return S3Reader(self._object(name))
 
     def put(self, name: str, data: bytes, exclusive: bool = False) -> None:
-        file = self._object(name)
-        condition = {"IfNoneMatch": "*", "expect": ("PreconditionFailed", "NotImplemented")} if exclusive else {}
+        if not exclusive:
+            self._put(name, data)
+        # After a lost reply, the file in the way is our own.
+        elif not (self._put_if_absent(name, data) or self.holds(name, data)):
+            raise taken(self.where(name))
+
+    def _put(self, name: str, data: bytes, **params: Any) -> str | None:
+        """Write an object in one request, and give its ETag if the reply arrived."""
         try:
-            file.send("put_object", memoryview(data), **condition)
-        except Refusal as refusal:
-            if refusal.code == "NotImplemented" and not self.stat(name):
-                file.send("put_object", memoryview(data))
-            elif not self.holds(name, data):  # after a lost reply, the file in the way is our own
-                raise taken(file.where) from None
+            return self._object(name).send("put_object", memoryview(data), **params).get("ETag")
         except StorageError:
             with contextlib.suppress(CheckpointError):  # it may be only the replies that were lost
                 if self._read(name, len(data), patience=LAST_TRY) == data:
-                    return
+                    return None
             raise
+
+    def _put_if_absent(self, name: str, data: bytes) -> bool:
+        """Write an object unless it is there. False if the one that is there now may be another writer's.
+
+        Some servers ignore `If-None-Match`, and nothing in a reply says so. Hence the looks before and after.
+        """
+        if self.stat(name):
+            return False
+        try:
+            written = self._put(name, data, IfNoneMatch="*", expect=("PreconditionFailed", "NotImplemented"))
+        except Refusal as refusal:
+            if refusal.code == "PreconditionFailed":
+                return False
+            written = self._put(name, data)
+        try:
+            return self._object(name).call("look up", "head_object", patience=LAST_TRY).get("ETag") == written
+        except StorageError:  # the write stands, and nothing shows a rival
+            return True
 
     def create(self, name: str, size: int) -> Writer:
         return S3Writer(self._object(name), size, self.part_size(size))
@@ -225,9 +244,11 @@ class S3Store(Store):
                 yield from self._uploads("")
                 return
             yield from page.get("Uploads", ())
-            if not page.get("IsTruncated"):
+            # A directory bucket gives only the first of these markers.
+            markers = {key: value for key in ("KeyMarker", "UploadIdMarker") if (value := page.get(f"Next{key}"))}
+            asked, params = params, {"Prefix": prefix} | markers
+            if not page.get("IsTruncated") or not markers or params == asked:
                 return
-            params |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
 
 def _modified(item: dict[str, Any], field: str = "LastModified") -> float:

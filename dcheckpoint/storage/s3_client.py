@@ -1,27 +1,20 @@
-"""Requests to S3: the s3fs client, its settings, retries, and errors that name their cause."""
+"""Requests to S3: retries, credentials that change during a run, and errors that name their cause."""
 
-import asyncio
-import http.client
+import contextlib
 import itertools
 import logging
 import os
 import random
 import threading
 import time
-import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import s3fs
-import urllib3
-from aiobotocore.session import AioSession
-from botocore import exceptions as boto
-from botocore.loaders import create_loader
-from botocore.parsers import ResponseParserError
-
 from dcheckpoint.errors import CheckpointError, StorageError
 from dcheckpoint.storage.faults import describe, redact, secrets_in
-from dcheckpoint.storage.s3_transport import Receive, Session, perform
+from dcheckpoint.storage.s3_connection import Connection
+from dcheckpoint.storage.s3_faults import Fault, judge
+from dcheckpoint.storage.s3_transport import Receive
 
 logger = logging.getLogger("dcheckpoint")
 
@@ -31,32 +24,8 @@ PATIENCE = 120.0
 FIRST_PATIENCE = 15.0
 """The same while the endpoint has never answered, when a wrong address is the likely cause."""
 
-STALL = 30.0
-"""Seconds without a byte after which a request counts as failed."""
-
-_DESCRIPTIONS = create_loader()
-"""botocore's packaged descriptions of the S3 protocol: constants, which each new session would parse for 0.1 s."""
-
-_BROKEN = (
-    boto.ConnectionError,
-    boto.HTTPClientError,
-    boto.CredentialRetrievalError,
-    ResponseParserError,
-    http.client.HTTPException,
-    urllib3.exceptions.HTTPError,
-    OSError,
-)
-_PASSING_STATUS = {200, 408, 429, 499, 500, 502, 503, 504}  # Complete and Copy can fail inside a 200
-_PASSING_CODES = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "OperationAborted"}
-_CREDENTIALS = "check the credentials in storage_options or the AWS settings"
-_ADVICE = {
-    "NoSuchBucket": "the bucket does not exist: create it, or check its name and the endpoint",
-    "AccessDenied": f"{_CREDENTIALS}, and what they are allowed to do",
-    "InvalidAccessKeyId": _CREDENTIALS,
-    "SignatureDoesNotMatch": _CREDENTIALS,
-    "ExpiredToken": _CREDENTIALS,
-    "NoSuchUpload": "something else aborted the upload",
-}
+ROTATION_PATIENCE = 15.0
+"""The same when credentials that worked are refused, and new ones may be on their way."""
 
 
 class Refusal(Exception):
@@ -73,9 +42,10 @@ class Client:
         self._options = options
         self._patience = min(PATIENCE, timeout or PATIENCE)
         self._lock = threading.Lock()
-        self._system: s3fs.S3FileSystem | None = None
+        self._connection: Connection | None = None
+        self._looked_up_at = 0.0
         self._process = os.getpid()
-        self._answered = False
+        self._answered = self._has_worked = False
 
     @property
     def extras(self) -> dict[str, Any]:
@@ -83,7 +53,7 @@ class Client:
         return dict(self._options.get("s3_additional_kwargs") or {})
 
     def endpoint(self, task: str) -> str:
-        return self._connect(task).s3.meta.endpoint_url
+        return self._connect(task).endpoint
 
     def call(
         self,
@@ -98,112 +68,80 @@ class Client:
     ) -> dict[str, Any]:
         """Make a request, again and again while its faults may pass and `stop` is not set.
 
+        A request that is refused for its credentials is made again if the settings give other ones by then.
         Raises `Refusal` for the codes in `expect`, and otherwise a `StorageError`, "Cannot `task`".
         """
-        system, stop = self._connect(task), stop or threading.Event()
-        model = system.s3.meta.service_model.operation_model(system.s3.meta.method_to_api_mapping[method])
-        shared = {**system.s3_additional_kwargs, **system.req_kw}
-        params = {key: value for key, value in shared.items() if key in model.input_shape.members} | params
-        operation, trouble_since = getattr(system.s3, method), None
+        stop, trouble_since = stop or threading.Event(), None
+        renewed, last_look = False, time.monotonic()
         for attempt in itertools.count(1):
-            started = time.monotonic()
+            connection, started = self._connect(task), time.monotonic()
             try:
-                if "Body" in params:
-                    params["Body"].seek(0)
-                reply = perform(system.loop, lambda: operation(**params), receive, self._patience)
-                self._answered = True
+                reply = connection.request(method, params, receive, self._patience)
+                self._answered = self._has_worked = True
                 return reply
             except CheckpointError:
                 raise
             except Exception as error:
-                code, passing, cause = _judge(error)
-            self._answered |= bool(code)
-            if code in expect:
-                raise Refusal(code)
-            cause = self._redact(cause)
-            if not passing:
+                # The error is in a cycle, and its frames would keep a replaced connection open until a collection.
+                fault = judge(error.with_traceback(None))
+            self._answered |= bool(fault.code)
+            if fault.code in expect:
+                raise Refusal(fault.code)
+            cause, allowed = self._redact(fault.cause), min(patience, self._patience_for(fault))
+            logger.debug("Attempt %d to %s failed: %s", attempt, task, cause)
+            if (fault.bad_credentials or fault.denied) and (allowed or not renewed):
+                self._renew(unless_since=last_look)
+                last_look = time.monotonic()
+                if not renewed and self._connection is not connection:
+                    renewed = True
+                    continue
+            if not allowed:
                 break
             now = time.monotonic()
             # A transfer that ran well for long before it broke has not used up the patience.
-            trouble_since = trouble_since or max(started, now - system.s3.meta.config.read_timeout)
-            allowed = min(patience, self._patience, PATIENCE if self._answered else FIRST_PATIENCE)
+            trouble_since = trouble_since or max(started, now - connection.stall)
             # Not from the global generator, whose state belongs to the training run.
             pause = min(0.05 * 2 ** min(attempt - 1, 7), allowed / 8) * random.SystemRandom().uniform(0.5, 1)
-            logger.debug("Attempt %d to %s failed: %s", attempt, task, cause)
             if now + pause - trouble_since >= allowed or stop.wait(pause):
-                endpoint = self._redact(self.endpoint(task))
+                endpoint = self._redact(connection.endpoint)
                 cause = f"gave up on {endpoint} after {attempt} tries in {now - trouble_since:.0f} s: {cause}"
                 break
         # Raised out here so that the original, which may hold a credential, is not chained to it.
         raise StorageError(f"Cannot {task}: {cause}")
 
-    def _connect(self, task: str) -> s3fs.S3FileSystem:
+    def _patience_for(self, fault: Fault) -> float:
+        """Seconds for which to wait for this fault to pass."""
+        if fault.passing:
+            return min(self._patience, PATIENCE if self._answered else FIRST_PATIENCE)
+        return min(self._patience, ROTATION_PATIENCE) if fault.bad_credentials and self._has_worked else 0.0
+
+    def _connect(self, task: str) -> Connection:
         if self._process != os.getpid():  # the loop's thread does not survive a fork
-            self._lock, self._system, self._process = threading.Lock(), None, os.getpid()
+            self._lock, self._connection, self._process = threading.Lock(), None, os.getpid()
         with self._lock:
             try:
-                if self._system is None:
-                    system = _connected(_settings(self._options, min(STALL, self._patience / 2)))
-                    weakref.finalize(self, _disconnect, system, self._process).atexit = False
-                    self._system = system
-                return self._system
+                if self._connection is None:
+                    self._connection = Connection(self._options, self._patience)
+                return self._connection
             except Exception as error:
                 cause = self._redact(describe(error))
         raise StorageError(f"Cannot {task}: check storage_options and the AWS settings: {cause}")
 
+    def _renew(self, unless_since: float) -> None:
+        """Look the credentials up again, unless another thread has done so since that time.
+
+        botocore reads keys from a file or from variables only when it makes a client, so this makes a new one.
+        Requests in flight keep the old one, which closes after the last of them.
+        """
+        # Settings that cannot be read, such as a file that is being rewritten, leave the old client in place.
+        with self._lock, contextlib.suppress(Exception):
+            if (old := self._connection) and self._looked_up_at < unless_since:
+                self._looked_up_at = time.monotonic()
+                new = Connection(self._options, self._patience)
+                moves_the_run = self._has_worked and new.endpoint != old.endpoint
+                if not moves_the_run and not new.has_same_credentials(old):
+                    self._connection = new
+
     def _redact(self, text: str) -> str:
         settings = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
         return redact(text, [*secrets_in(self._options), *secrets_in(settings)])
-
-
-def _connected(settings: Mapping[str, Any]) -> s3fs.S3FileSystem:
-    system = s3fs.S3FileSystem(**settings)
-    if system.session is None:
-        system.session = AioSession(**system.kwargs)
-        system.session.register_component("data_loader", _DESCRIPTIONS)
-    system.connect()
-    return system
-
-
-def _disconnect(system: s3fs.S3FileSystem, process: int) -> None:
-    # s3fs does this too, but its objects are in cycles, so that their sockets would pile up first.
-    if process == os.getpid():
-        asyncio.run_coroutine_threadsafe(system.s3.close(), system.loop)
-
-
-def _settings(options: Mapping[str, Any], stall: float) -> dict[str, Any]:
-    """s3fs's arguments: the user's, over defaults that suit large transfers."""
-    config: dict[str, Any] = {
-        "connect_timeout": stall,  # urllib3 applies this one to sending too
-        "read_timeout": stall,
-        "max_pool_connections": 64,
-        "retries": {"total_max_attempts": 1},
-    }
-    for name in ("request_checksum_calculation", "response_checksum_validation"):
-        if f"AWS_{name.upper()}" not in os.environ:
-            config[name] = "when_required"
-    config |= options.get("config_kwargs") or {}
-    config["s3"] = {"payload_signing_enabled": False, **(config.get("s3") or {})}
-    config["http_session_cls"] = Session
-    return {**options, "config_kwargs": config, "skip_instance_cache": True, "use_listings_cache": False}
-
-
-def _judge(error: Exception) -> tuple[str, bool, str]:
-    """The server's error code, if any; whether the fault may pass; and its cause in words."""
-    if isinstance(error, boto.ClientError):
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        details = error.response.get("Error", {})
-        code = details.get("Code") or str(status)
-        cause = f"{code} (HTTP {status}): {(details.get('Message') or '')[:300]}".rstrip(".: ")
-        advice = f"; {_ADVICE[code]}" if code in _ADVICE else ""
-        return code, status in _PASSING_STATUS or code in _PASSING_CODES, cause + advice
-    if isinstance(error, boto.NoCredentialsError):
-        advice = "set the AWS settings, or give storage_options a key and secret, or anon=True"
-        return "", False, f"found no credentials: {advice}"
-    cause = describe(error)
-    if "Invalid header value" in cause:  # which it goes on to quote
-        return "", False, f"a credential or an option holds a line break: {_CREDENTIALS}"
-    if isinstance(error, boto.ReadTimeoutError | TimeoutError) or "timed out" in repr(error.__context__):
-        cause = f"the transfer stalled ({cause})"
-    wrong_tls = "CERTIFICATE_VERIFY_FAILED" in cause or "WRONG_VERSION_NUMBER" in cause
-    return "", isinstance(error, _BROKEN) and not wrong_tls, cause

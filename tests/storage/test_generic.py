@@ -5,9 +5,10 @@ import zipfile
 
 import fsspec
 import pytest
+from fsspec.asyn import AsyncFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
-from dcheckpoint.errors import StorageError
+from dcheckpoint.errors import ExistsError, StorageError
 from dcheckpoint.storage import open_store
 from tests.storage.helpers import everything_in, names, noise, read_file
 from tests.support.s3 import free_port
@@ -94,6 +95,36 @@ def test_credentials_stay_out_of_errors(monkeypatch):
     with pytest.raises(StorageError, match="closed to") as caught:
         open_store("memory://me:in-the-url@host/a", {"login": {"token": "in-the-options"}}).list()
     assert "in-the" not in everything_in(caught.value)
+
+
+def test_a_rival_that_overwrites_an_exclusive_put_is_seen():
+    class Contested(MemoryFileSystem):
+        def mv(self, source, target):
+            super().mv(source, target)
+            self.pipe_file(target, b"rival")
+
+    fsspec.register_implementation("contested", Contested, clobber=True)
+    with pytest.raises(ExistsError):
+        open_store(f"contested://{uuid.uuid4().hex}").put("file", b"mine!", exclusive=True)
+
+
+def test_a_cloud_looks_for_credentials_again_after_a_failure(tmp_path):
+    class Cloud(AsyncFileSystem):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.has_token = (tmp_path / "token").exists()
+
+        async def _ls(self, path, detail):
+            if not self.has_token:
+                raise PermissionError("anonymous caller")
+            return [{"name": f"{path}/file", "type": "file", "size": 1}]
+
+    fsspec.register_implementation("cloud", Cloud, clobber=True)
+    store = open_store("cloud://bucket")
+    with pytest.raises(StorageError, match="anonymous"):
+        store.list()
+    (tmp_path / "token").touch()
+    assert names(store) == ["file"]
 
 
 def test_an_unknown_protocol():

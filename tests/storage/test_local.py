@@ -2,6 +2,8 @@ import errno
 import fcntl
 import os
 import stat
+import subprocess
+import sys
 
 import pytest
 
@@ -83,6 +85,27 @@ def test_files_and_new_folders_are_synced(tmp_path, monkeypatch):
     synced.clear()
     open_store(tmp_path).put("small", b"x", exclusive=True)
     assert synced == [(tmp_path / "small").stat().st_ino, tmp_path.stat().st_ino]
+
+
+@pytest.mark.parametrize("supported", [True, False])
+def test_the_drives_cache_is_flushed_where_fsync_does_not(tmp_path, monkeypatch, supported):
+    calls, command = [], 51
+
+    def control(descriptor, given):
+        assert given == command
+        return calls.append("full") if supported else failing(errno.ENOTSUP)()
+
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", command, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", control)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: calls.append("plain"))
+    open_store(tmp_path).put("file", b"x")
+    assert calls == ["full" if supported else "plain"] * 2  # the file and its folder
+
+
+def test_a_system_that_is_not_posix_is_named():
+    script = "import subprocess, sys; sys.modules['fcntl'] = None; import dcheckpoint as dc; dc.open('step')"
+    error = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    assert "CheckpointError: dcheckpoint needs a POSIX system" in error
 
 
 def test_modes_follow_the_umask(tmp_path):

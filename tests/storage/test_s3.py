@@ -1,4 +1,5 @@
 import gc
+import json
 import logging
 import os
 import random
@@ -23,6 +24,7 @@ from tests.support.s3 import KEY, free_port, options_for, s3_server
 
 DATA = noise(17 * MIB)
 ALWAYS = 10**9
+NOT_THERE_YET = error_reply(404, "NoSuchKey")
 
 
 @pytest.fixture
@@ -126,10 +128,35 @@ def test_a_put_whose_every_reply_is_lost_succeeds(s3, bucket, hasty, proxy):
 
 def test_a_lost_race_is_not_taken_for_a_lost_reply(store, proxy):
     store.put("file", b"theirs")
+    proxy.inject(NOT_THERE_YET, "^GET")
     proxy.inject("drop", "^PUT")
     proxy.inject(error_reply(409, "ConditionalRequestConflict"), "^PUT")
     with pytest.raises(ExistsError):
         store.put("file", b"mine!!", exclusive=True)
+
+
+def test_a_server_that_ignores_conditions_keeps_the_earlier_file(s3, bucket, store, proxy):
+    proxy.ignores_conditions = True
+    store.put("file", b"first", exclusive=True)
+    with pytest.raises(ExistsError):
+        store.put("file", b"other", exclusive=True)
+    assert stored(s3, bucket, "step/file") == b"first"
+    proxy.inject(NOT_THERE_YET, "^GET")
+    store.put("file", b"blind", exclusive=True)
+    assert stored(s3, bucket, "step/file") == b"blind", "this server does ignore the condition"
+
+
+def test_a_rival_that_overwrites_an_exclusive_put_is_seen(s3, bucket, store, proxy):
+    proxy.ignores_conditions = True
+    proxy.inject(lambda: open_store(store.url, s3.options).put("file", b"rival"), "^HEAD")
+    with pytest.raises(ExistsError):
+        store.put("file", b"mine!", exclusive=True)
+
+
+def test_an_exclusive_put_stands_if_it_cannot_be_checked(s3, bucket, hasty, proxy):
+    proxy.inject("500", "^HEAD", ALWAYS)
+    hasty.put("file", b"mine", exclusive=True)
+    assert stored(s3, bucket, "step/file") == b"mine"
 
 
 def test_a_vanished_upload_is_not_taken_for_a_lost_reply(store, proxy):
@@ -318,6 +345,27 @@ def test_tidy_aborts_only_its_own_uploads(s3, bucket, store, proxy):
     assert len(uploads(s3, bucket)) == 5
     store.tidy()
     assert uploads(s3, bucket) == others
+
+
+def test_tidy_pages_through_the_uploads_of_a_directory_bucket(store, proxy):
+    def page(name, more):
+        upload = f"<Upload><Key>step/{name}</Key><UploadId>id-{name}</UploadId></Upload>"
+        return 200, f"<ListMultipartUploadsResult>{more}{upload}</ListMultipartUploadsResult>"
+
+    proxy.inject(page("b", "<IsTruncated>false</IsTruncated>"), "key-marker=next")
+    proxy.inject(page("a", "<IsTruncated>true</IsTruncated><NextKeyMarker>next</NextKeyMarker>"), "^GET")
+    proxy.inject((204, ""), "^DELETE", ALWAYS)
+    store.tidy()
+    assert re.findall(r"DELETE \S+uploadId=(\S+)", "".join(proxy.heads)) == ["id-a", "id-b"]
+
+
+def test_descriptions_on_the_aws_data_path_are_used(s3, bucket, proxy, tmp_path, monkeypatch):
+    (tmp_path / "s3/2006-03-01").mkdir(parents=True)
+    extras = {"merge": {"operations": {"ListObjectsV2": {"http": {"requestUri": "/{Bucket}?list-type=2&mine=1"}}}}}
+    (tmp_path / "s3/2006-03-01/service-2.sdk-extras.json").write_text(json.dumps(extras))
+    monkeypatch.setenv("AWS_DATA_PATH", str(tmp_path))
+    open_store(f"s3://{bucket}", proxy.options).list()
+    assert "mine=1" in proxy.heads[-1]
 
 
 def test_a_file_that_is_replaced_is_not_mixed(store):

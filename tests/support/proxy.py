@@ -72,6 +72,8 @@ class Proxy(_Address):
         self.faults, self.latency, self.bandwidth = dict(faults or {}), latency, bandwidth
         self.ignores_conditions = False
         """Set it to get a server that takes no notice of `If-None-Match`, and so overwrites."""
+        self.accepts_any_key = False
+        """Set it to have the server take requests under any access key. `inject` can then refuse chosen ones."""
         self.heads = collections.deque(maxlen=10_000)
         """The request line and headers of the latest requests."""
         self._upstream = (address.hostname, address.port)
@@ -83,7 +85,10 @@ class Proxy(_Address):
         threading.Thread(target=self._accept, daemon=True).start()
 
     def inject(self, fault, match="", times=1, after=0):
-        """Let `after` requests whose head matches the regex `match` pass, and fail the next `times`."""
+        """Let `after` requests whose head matches the regex `match` pass, and fail the next `times`.
+
+        A `fault` that is a function is called first, and gives the fault, or None to let the request pass.
+        """
         with self._lock:
             self._injected.append({"fault": fault, "match": match, "times": times, "after": after})
 
@@ -146,7 +151,8 @@ class Proxy(_Address):
                     self._counts.clear()
             return _answer(client, method, 200, counts)
         self.heads.append(head)
-        fault = self._choose_fault(head)
+        if callable(fault := self._choose_fault(head)):
+            fault = fault()
         for name in ("requests", method, *([fault] if fault in FAULTS else [])):
             self._count(name)
         time.sleep(self.latency)
@@ -155,7 +161,9 @@ class Proxy(_Address):
             return False
         head, asks = re.subn(r"(?im)^expect:.*\n", "", head)
         if self.ignores_conditions:
-            head = _without_header(head, "if-none-match")
+            head = re.sub(r"(?im)^if-none-match:.*\n", "", head)
+        if self.ignores_conditions or self.accepts_any_key:
+            head = _signed_anew(head)
         if asks:
             client.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
         if canned := fault if isinstance(fault, tuple) else _CANNED.get(fault):
@@ -258,20 +266,21 @@ def _read_until(connection, end):
     return data.decode("latin-1")
 
 
-def _without_header(head, name):
-    """A request's head less one header, signed anew since the signature covered that header."""
-    head, found = re.subn(rf"(?im)^{name}:.*\n", "", head)
-    if not found or not (signed := re.search(r"SignedHeaders=([^,]*), Signature=\w+", head)):
+def _signed_anew(head):
+    """A request's head, signed with the server's own key over those of the signed headers that it still has."""
+    if not (signed := re.search(r"Credential=[^/]*(/[^,]*), SignedHeaders=([^,]*), Signature=\w+", head)):
         return head
     first, *lines = head.strip().split("\r\n")
     method, target, _ = first.split(" ")
     given = {key.lower(): value for key, _, value in (line.partition(": ") for line in lines)}
-    headers = {key: given[key] for key in signed[1].split(";") if key != name}
+    headers = {key: given[key] for key in signed[2].split(";") if key in given}
     request = AWSRequest(method, f"http://{given['host']}{target}", headers)
     request.context["timestamp"] = given["x-amz-date"]
     signer = S3SigV4Auth(Credentials(KEY, SECRET), "s3", REGION)
     signature = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
-    return head.replace(signed[0], f"SignedHeaders={';'.join(headers)}, Signature={signature}")
+    return head.replace(
+        signed[0], f"Credential={KEY}{signed[1]}, SignedHeaders={';'.join(headers)}, Signature={signature}"
+    )
 
 
 def _length(head):
