@@ -1,6 +1,7 @@
 """Copying parameters and optimizer state while the next forward and backward pass run."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 
@@ -8,16 +9,28 @@ import torch
 
 from dcheckpoint import torch_private
 from dcheckpoint.errors import CheckpointError, some
+from dcheckpoint.memory import wait_for
 from dcheckpoint.state.roles import MOMENTS, Role
 from dcheckpoint.state.walk import Live
 
 _STILL_BETWEEN_STEPS = MOMENTS | {Role.FROZEN, Role.STATE}
 
 
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """The one stream on which all overlapped saves copy from this device.
+
+    torch hands out a pool of 32 in turn, so a new one for each save would soon be NCCL's or FSDP's, and the
+    allocator would keep blocks for each of them.
+    """
+    return torch.cuda.Stream(device)
+
+
 class Overlap:
     """Holds the optimizers' next step back until the copy is done. All else is cloned at once."""
 
     def __init__(self, live: Live, devices: set[torch.device]) -> None:
+        wait_for(devices)  # a gather or a step on another stream may still be writing
         stepped = {id(p.tensor) for optimizer in live.optimizers for group in optimizer.groups for p in group}
         self.locals: list[torch.Tensor] = []
         self._watched: list[tuple[str, torch.Tensor, int]] = []
@@ -51,7 +64,7 @@ class Overlap:
                 for device, ready in self._ready.items():
                     # Leaving a stream sets the earlier device, which would make a context on this thread's cuda:0.
                     streams.enter_context(torch.cuda.device(device))
-                    side = torch.cuda.Stream(device)
+                    side = _copy_stream(device)
                     side.wait_event(ready)
                     streams.enter_context(torch.cuda.stream(side))
                 yield

@@ -35,7 +35,7 @@ class PerRank:
 
 
 class RNG(PerRank):
-    """This rank's global random streams: Python's, NumPy's, torch's and that of its current CUDA device.
+    """This rank's global random streams: Python's, NumPy's, torch's and that of its current GPU or other accelerator.
 
     At another world size the live streams are kept, and the load's report says so.
     """
@@ -48,19 +48,38 @@ class Streams:
     """Read and set after all else, since an object's `state_dict` or `load_state_dict` may draw from them."""
 
     def state_dict(self) -> dict[str, Any]:
+        devices = {
+            kind: module.get_rng_state().numpy()
+            for kind, module in _accelerators().items()
+            if getattr(module, "is_initialized", module.is_available)()  # asking for the state would start it
+        }
         return {
             "python": random.getstate(),
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state().numpy(),
-            "cuda": torch.cuda.get_rng_state().numpy() if torch.cuda.is_initialized() else None,
+            # A load wants each of these keys from the checkpoint, so all machines have the same four.
+            # This one holds CUDA's stream, None, or with another accelerator the streams by device type.
+            "cuda": devices if devices.keys() - {"cuda"} else devices.get("cuda"),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(torch.from_numpy(state["torch"]))
-        if state["cuda"] is not None and torch.cuda.is_available():
-            torch.cuda.set_rng_state(torch.from_numpy(state["cuda"]))
+        devices = state["cuda"] if isinstance(state["cuda"], dict) else {"cuda": state["cuda"]}
+        for kind, module in _accelerators().items():
+            if devices.get(kind) is not None and module.is_available():
+                # Until a device has started, torch queues this call, and runs an earlier `manual_seed` after it.
+                if hasattr(module, "init"):
+                    module.init()
+                module.set_rng_state(torch.from_numpy(devices[kind]))
+
+
+def _accelerators() -> dict[str, Any]:
+    """torch's modules for CUDA and for the accelerator that it was built for or extended with, by device type."""
+    other = torch.accelerator.current_accelerator()
+    modules = {kind: torch.get_device_module(kind) for kind in ("cuda", other.type if other else "cuda")}
+    return {kind: module for kind, module in modules.items() if hasattr(module, "get_rng_state")}
 
 
 class Trainable:

@@ -114,6 +114,44 @@ def test_overlap_saves_the_step_that_was_queued(tmp_path, options):
             assert all(torch.equal(saved[f"model/{name}"].read(), tensor.cpu()) for name, tensor in expected.items())
 
 
+def test_overlap_waits_for_a_write_on_another_stream(tmp_path):
+    state = trained(0) | {"seen": torch.zeros(3, device="cuda")}
+    step(state)
+    torch.cuda.synchronize()
+    with dc.Saver(overlap=True) as saver:
+        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+            keep_busy()
+            state["model"][0].weight.fill_(1)
+            state["seen"].fill_(1)
+        saver.async_save(state, tmp_path)
+    assert all(dc.open(tmp_path)[name].read().eq(1).all() for name in ("model/0.weight", "seen"))
+
+
+def test_overlapped_saves_reserve_no_more_memory_than_the_first(tmp_path):
+    state = trained(0)
+    step(state)
+    reserved = []
+    with dc.Saver(overlap=True) as saver:
+        for number in range(8):
+            saver.async_save(state, tmp_path / str(number)).result()
+            reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[1]
+
+
+def test_a_stream_that_is_restored_before_cuda_starts_outlasts_an_earlier_seed(tmp_path):
+    torch.manual_seed(1)
+    torch.randn(3, device="cuda")
+    dc.save({"rng": dc.RNG()}, tmp_path)
+
+    def job(rank):
+        torch.manual_seed(2)
+        assert not torch.cuda.is_initialized()
+        dc.load({"rng": dc.RNG()}, tmp_path)
+        return torch.randn(3, device="cuda").tolist()
+
+    assert run_ranks(1, job) == [torch.randn(3, device="cuda").tolist()]
+
+
 def test_saving_and_loading_take_little_gpu_memory(tmp_path):
     state = {f"t{n}": torch.randn(128, 128, device="cuda") for n in range(4000)}
     state["transposed"] = torch.randn(16384, 8192, device="cuda").T
