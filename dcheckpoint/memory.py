@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import threading
 import weakref
 
 import torch
@@ -22,6 +23,7 @@ _view_of_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_
 )
 _READ_ONLY = 0x100
 _never_unmapped: list[mmap.mmap] = []
+_other_devices = threading.RLock()
 
 
 def view_of(tensor: torch.Tensor) -> memoryview:
@@ -106,15 +108,25 @@ def gpu_among(devices: set[torch.device]) -> torch.device | None:
     return min((device for device in devices if device.type == "cuda"), key=str, default=None)
 
 
+def one_thread_on(devices: set[torch.device]) -> contextlib.AbstractContextManager[object]:
+    """Keep our other threads off these devices, unless all are the CPU or CUDA. MPS can abort if two use it at once."""
+    return contextlib.nullcontext() if all(device.type in ("cpu", "cuda") for device in devices) else _other_devices
+
+
 def wait_for(devices: set[torch.device]) -> None:
-    """Wait until everything queued on the CUDA devices among these, on any stream, has run."""
+    """Wait until everything queued on the accelerators among these, on any stream, has run."""
     for device in devices:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
+        elif device.type == getattr(torch.accelerator.current_accelerator(), "type", None):
+            with _other_devices:
+                torch.accelerator.synchronize(device)
 
 
 def finish_copies(devices: set[torch.device]) -> None:
-    """Wait for this thread's non-blocking copies to or from the CUDA devices among these."""
+    """Wait for this thread's copies to or from the accelerators among these, and for the kernels that end them."""
     for device in devices:
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
+        else:
+            wait_for({device})

@@ -127,9 +127,30 @@ def dtensor_like(model: Any, local: torch.Tensor) -> Any:
     return type(model)(local, model._spec, requires_grad=False)
 
 
+def dtensor_of(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, strides: Any) -> Any:
+    """A DTensor that holds `local` itself. `from_local` would hold a copy if the mesh is on another device."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, local.dtype))
+    return DTensor(local, spec, requires_grad=False)
+
+
+def offloaded_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """The parameters that FSDP2 manages for this module and keeps on the CPU, under `CPUOffloadPolicy`."""
+    wrapped: Any = module
+    if not isinstance(wrapped, imported("torch.distributed.fsdp", "FSDPModule")):
+        return []
+    state = wrapped._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [each.sharded_param for group in groups if group for each in group.fsdp_params if each.offload_to_cpu]
+
+
 def gloo_group(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> Any:
     """A gloo group of our own, which the job's other ranks need not know of. It leaves no key in `store`."""
     group: Any = torch.distributed.ProcessGroupGloo(store, rank, size, timeout)
+    # Under TORCH_GLOO_LAZY_INIT a pair of ranks connects, and reads its keys, only when it first talks.
+    group.alltoall_base(torch.empty(size, device="cpu"), torch.zeros(size, device="cpu"), [], []).wait()
     group.barrier().wait()
     for device in range(len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))):
         for key in (f"{device}/{rank}", f"{device}/rank_{rank}"):

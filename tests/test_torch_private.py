@@ -109,7 +109,7 @@ def test_wrappers_tensors_and_groups_of_real_ranks():
 
     def job(rank):
         from torch.distributed._functional_collectives import all_reduce
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
         from torch.distributed.tensor import Shard, init_device_mesh
         from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -124,8 +124,13 @@ def test_wrappers_tensors_and_groups_of_real_ranks():
         mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
         layer = parallelize_module(nn.Linear(2, 2), mesh["tp"], ColwiseParallel())
         assert private.dtensor_like(layer.weight, local.float()).full_tensor().tolist() == [[0, 0], [1, 1]]
+        made = private.dtensor_of(local, mesh["tp"], [Shard(0)], (2, 2), (2, 1))
+        assert made.to_local().data_ptr() == local.data_ptr() and made.full_tensor().tolist() == [[0, 0], [1, 1]]
+        offloaded = fully_shard(nn.Linear(2, 2), mesh=mesh["tp"], offload_policy=CPUOffloadPolicy(pin_memory=False))
+        assert list(map(id, private.offloaded_parameters(offloaded))) == list(map(id, offloaded.parameters()))
         strided = fully_shard(layer, mesh=mesh["dp"]).weight.placements[0]
         assert (private.strided_shard_factor(strided), private.strided_shard_factor(Shard(0))) == (2, None)
+        assert private.offloaded_parameters(layer) == []
 
         pending = all_reduce(torch.ones(1), "sum", dist.group.WORLD)
         assert isinstance(pending, private.pending_tensor_type()) and type(pending.wait()) is torch.Tensor

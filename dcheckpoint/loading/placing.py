@@ -1,6 +1,7 @@
 """Giving a module's tensors memory as they load: from the meta device, and by a device map."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -32,6 +33,14 @@ def _device(given: Device) -> torch.device:
     )
 
 
+def _default_device(node: nodes.Module) -> Callable[[], torch.device]:
+    """Give a function for the device that the module computes on. The device is not touched until it is called."""
+    meshes = (e.frame.mesh for e in node.entries.values() if isinstance(e, Held) and isinstance(e.frame, OnMesh))
+    mesh = next(meshes, None)
+    device = torch.get_default_device() if mesh is None else torch.device(mesh.device_type)
+    return functools.cache(lambda: _device("cpu" if device.type == "meta" else device))
+
+
 class Placing:
     """New memory is set aside while the state is matched, and takes the place of the old once it is filled."""
 
@@ -55,12 +64,13 @@ class Placing:
         tensors = {key: e for key, e in node.entries.items() if isinstance(e, Held) and key not in node.extra}
         if self._map is None and not any(held.local.is_meta for held in tensors.values()):
             return
-        mesh = next((held.frame.mesh for held in tensors.values() if isinstance(held.frame, OnMesh)), None)
-        default = torch.device(mesh.device_type) if mesh is not None else torch.get_default_device()
-        default = _device("cpu" if default.type == "meta" else default)
+        default = _default_device(node)
+        offloaded = {id(p) for member in node.members.values() for p in torch_private.offloaded_parameters(member)}
         for key, held in tensors.items():
             old, clean = held.local, clean_key(key, node.prefixes)
-            device = self._mapped(clean) or (default if old.is_meta else old.device)
+            device = self._mapped(clean) or old.device
+            if device.type == "meta":
+                device = torch.device("cpu") if id(held.tensor) in offloaded else default()
             if id(held.tensor) in self._moves:  # tied, so it goes where its first name does
                 held.local = self._moves[id(held.tensor)][0].local
             elif device != old.device:
@@ -97,14 +107,14 @@ class Placing:
         self._pending, self._ties = [], []
         if not moves and self._map is None:
             return
-        transient, empty = [], []
+        transient, empty, default = [], [], _default_device(node)
         for name, member in node.members.items():
             for leaf in torch_private.transient_buffers(member):
                 buffer, key = torch_private.own_tensor(member, leaf), f"{name}.{leaf}".lstrip(".")
                 if buffer is not None and buffer.is_meta:
                     empty.append(key)
                 elif buffer is not None:
-                    transient.append((member, leaf, buffer, self._mapped(key) or moves[0][0].local.device))
+                    transient.append((member, leaf, buffer, self._mapped(key) or default()))
             empty += [f"{name}.{k}".lstrip(".") for k, v in vars(member).items() if torch.is_tensor(v) and v.is_meta]
         if empty := [key for key in empty if not wanted.ignored(f"{node.name}/{key}")]:
             raise MismatchError(

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import torch
 
-from dcheckpoint import dtypes, names
+from dcheckpoint import dtypes, names, torch_private
 from dcheckpoint.errors import MismatchError
 from dcheckpoint.formats.catalog import StoredTensor
 from dcheckpoint.loading.stored import Stored
@@ -170,10 +170,7 @@ def _cuts_alike(like: Held, dim: int, dims: Sequence[int | None], shape: Shape) 
 
 
 def as_dtensor(local: torch.Tensor, frame: OnMesh) -> Any:
-    from torch.distributed.tensor import DTensor
-
-    shape = torch.Size(frame.shape)
-    return DTensor.from_local(local, frame.mesh, frame.placements, shape=shape, stride=strides_of(shape))
+    return torch_private.dtensor_of(local, frame.mesh, frame.placements, frame.shape, strides_of(frame.shape))
 
 
 def _memory_of(held: Held) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ import torch
 
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.formats.catalog import Computed, StoredTensor
-from dcheckpoint.memory import wait_for
+from dcheckpoint.memory import finish_copies, one_thread_on, wait_for
 from dcheckpoint.reading.fetch import fetch
 from dcheckpoint.reading.runs import Request, Run, plan_runs
 from dcheckpoint.sharding.box import Box, slabs
@@ -77,4 +77,7 @@ def _batches(requests: Sequence[Request]) -> Iterator[list[_Slab]]:
 def _compute(slab: _Slab, worker: int) -> None:
     tensor, box, into, inputs = slab
     with torch.inference_mode():
-        into.copy_(tensor.compute(box, [request.into for request in inputs]))
+        computed = tensor.compute(box, [request.into for request in inputs])
+        with one_thread_on({into.device}):
+            into.copy_(computed)
+    finish_copies({into.device})  # a copy into a strided tensor ends with a kernel on this thread's stream

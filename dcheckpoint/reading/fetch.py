@@ -8,7 +8,7 @@ import torch
 from dcheckpoint.dtypes import BITS_AS
 from dcheckpoint.errors import NotFoundError
 from dcheckpoint.formats.catalog import DataFile
-from dcheckpoint.memory import Buffer, as_bytes, copy_bytes, finish_copies, gpu_among, wait_for
+from dcheckpoint.memory import Buffer, as_bytes, copy_bytes, finish_copies, gpu_among, one_thread_on, wait_for
 from dcheckpoint.reading.runs import Copy, Run
 from dcheckpoint.sizes import round_up
 from dcheckpoint.storage import ALIGNMENT, Reader
@@ -61,7 +61,8 @@ def fetch(runs: Sequence[Run], progress: Callable[[int], object], shared: bool =
         if worker not in buffers:
             buffers[worker] = Buffer(size, gpu)
         readers.read(run.file, run.start, run.stop, buffers[worker].view)
-        deliver(run.copies, buffers[worker], -run.start)
+        with one_thread_on(devices):
+            deliver(run.copies, buffers[worker], -run.start)
         finish_copies(devices)
         progress(run.stop - run.start)
 

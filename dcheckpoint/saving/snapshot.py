@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from dcheckpoint.memory import Buffer, copy_bytes, finish_copies, gpu_among, is_raw
+from dcheckpoint.memory import Buffer, copy_bytes, finish_copies, gpu_among, is_raw, one_thread_on
 from dcheckpoint.saving.describe import Source
 from dcheckpoint.saving.files import FilePlan
 from dcheckpoint.saving.writing import Fill
@@ -28,7 +28,8 @@ def streaming(locals_: Sequence[torch.Tensor], file: FilePlan, devices: set[torc
 def _fill_and_wait(
     locals_: Sequence[torch.Tensor], file: FilePlan, devices: set[torch.device], buffer: Buffer, *span: int
 ) -> None:
-    _fill(locals_, file, buffer, *span)
+    with one_thread_on(devices):
+        _fill(locals_, file, buffer, *span)
     finish_copies(devices)
 
 

@@ -144,3 +144,17 @@ def test_a_rank_with_little_to_read_waits_for_one_that_makes_progress(saved, s3)
         assert_same(state, expected)
 
     run_ranks(2, job)
+
+
+def test_ranks_share_when_gloo_connects_them_only_on_first_use(saved):
+    path, options = saved[0], saved[1].options
+
+    def job(rank):
+        S3Store.read_size, keys = MIB, store_keys()
+        os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
+        dc.load(state := zeros(weights()), path, storage_options=options, timeout=20)
+        assert_same(state, weights())
+        assert store_keys() == keys
+
+    run_ranks(6, job)
+    assert saved[1].counts()["downloaded"] < 1.1 * SIZE
