@@ -22,7 +22,8 @@ from dcheckpoint.state.optimizers import masters_of
 from dcheckpoint.state.tensors import unwrap
 from dcheckpoint.state.walk import Live
 
-BACKUP_BYTES = 128 * MIB
+BACKUP_BYTES = 96 * MIB
+"""With the buffers of a shared load from S3, this stays under 512 MB a rank."""
 
 Named = tuple[str, torch.Tensor]
 
