@@ -33,17 +33,25 @@ def run_all(jobs: Sequence[T], work: Callable[[T, int], object], workers: int) -
         except BaseException as error:
             errors.append(error)
 
-    threads = [
-        threading.Thread(target=drain, args=(worker,), name="dcheckpoint-worker")
-        for worker in range(1, min(workers, len(jobs)))
-    ]
-    for thread in threads:
-        thread.start()
-    drain(0)
-    for thread in threads:
-        while thread.is_alive():
+    def assist(worker: int, ended: threading.Event) -> None:
+        drain(worker)
+        ended.set()
+
+    # Not `Thread.join`, which takes a thread for ended once it has been interrupted.
+    started: list[threading.Event] = []
+    try:
+        for worker in range(1, min(workers, len(jobs))):
+            ended = threading.Event()
+            threading.Thread(target=assist, args=(worker, ended), name="dcheckpoint-worker").start()
+            started.append(ended)
+    except BaseException as error:
+        errors.append(error)
+    else:
+        drain(0)
+    for ended in started:
+        while not ended.is_set():
             try:
-                thread.join()
+                ended.wait()
             except BaseException as interrupt:  # the workers still use the caller's buffers
                 errors.insert(0, interrupt)
     if errors:

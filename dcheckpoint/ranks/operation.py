@@ -33,6 +33,7 @@ class Operation:
         self.ranks, self.label = ranks, label.encode(errors="backslashreplace").decode()
         self.leads = ranks.rank == 0
         self._side = Leader(ranks, self.label) if self.leads else Follower(ranks, self.label)
+        self._met = False
         self._beat_lock = threading.Lock()
         self._beaten, self._unreported = time.monotonic(), 0
 
@@ -60,11 +61,10 @@ class Operation:
         untold = not side.over and self.ranks.size > 1
         try:
             if untold and isinstance(error, Exception):
-                with store_errors():
+                with self._in_round():
                     side.fail(fault)
             elif untold:
-                with contextlib.suppress(dist.DistError):
-                    side.leave((fault[0], f"{self.label} was interrupted by {fault[1]}"))
+                self.leave(error)
         except CheckpointError as agreed:
             if isinstance(agreed, RankTimeoutError) and fault[1] not in str(agreed):
                 raise RankTimeoutError(f"{agreed}. This rank had failed: {fault[1]}") from error
@@ -74,6 +74,13 @@ class Operation:
         if isinstance(error, Exception) and not isinstance(error, CheckpointError):
             raise CheckpointError(f"{self.label} failed: {fault[1]}") from error
 
+    def leave(self, error: BaseException) -> None:
+        """Drop out at once because of `error`, which the others hear of when they come."""
+        side, (kind, text) = self._side, fault_of(error)
+        if not side.over and self.ranks.size > 1:
+            side.leave((kind, text if isinstance(error, Exception) else f"{self.label} was interrupted by {text}"))
+        side.over = True
+
     def ask(
         self, message: M, decide: Callable[[list[M]], Sequence[R]], types: tuple[Any, Any], last: bool = False
     ) -> R:
@@ -81,6 +88,13 @@ class Operation:
 
         `types` are those of a message and of a reply, as msgspec takes them.
         """
+        reply = self._exchange(message, decide, types, last)
+        if not self._met:
+            self._met = True
+            self.ranks.calls.meetings += 1
+        return reply
+
+    def _exchange(self, message: M, decide: Callable[[list[M]], Sequence[R]], types: tuple[Any, Any], last: bool) -> R:
         side = self._side
         if self.ranks.size == 1:
             return decide([message])[0]
@@ -94,12 +108,19 @@ class Operation:
 
     @contextlib.contextmanager
     def _in_round(self) -> Iterator[None]:
-        """An error from a round is every rank's already, or else can reach no other."""
+        """An error from a round is every rank's already, or else can reach no other until the store wakes."""
+        side = self._side
         try:
-            with store_errors():
-                yield
+            with store_errors(self.ranks.loss):
+                try:
+                    if side.round == 0 and (loss := side.loss()):
+                        raise RankTimeoutError(f"{self.label}: {loss}")
+                    yield
+                except dist.DistError as error:
+                    self.leave(RankTimeoutError(f"{self.label}: {error}"))
+                    raise
         except Exception:
-            self._side.over = True
+            side.over = True
             raise
 
     def agree(self, message: M, decide: Callable[[list[M]], R], types: tuple[Any, Any], last: bool = False) -> R:
@@ -148,7 +169,9 @@ class Operation:
             if alone or (side.id and not side.over and time.monotonic() - self._beaten > side.pulse):
                 total = self._unreported
                 if not alone:
-                    with store_errors():
+                    if loss := side.loss():
+                        raise RankTimeoutError(f"{self.label}: {loss}")
+                    with store_errors(self.ranks.loss):
                         total = self.ranks.store.add(f"{side.id}/work", total)
                     self._beaten, self._unreported = time.monotonic(), 0
                 if side.on_progress:
@@ -156,7 +179,7 @@ class Operation:
 
     def wait_until(self, ready: Callable[[], bool]) -> bool:
         """Wait for something that other ranks bring about. False if none made progress for `timeout`."""
-        with store_errors():
+        with store_errors(self.ranks.loss):
             polls = self._side.watch(self.ranks.timeout, "work")
             while not ready():
                 if next(polls):

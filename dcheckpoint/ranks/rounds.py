@@ -4,7 +4,7 @@ The store outlives restarts of the job, so nothing in it is trusted to be new: t
 an id for each operation, and each other rank a token under which it expects its replies.
 
     current              the id of the operation whose first round is open
-    abandoned            the label of the last operation that some rank gave up before all had come
+    abandoned/...        the calls that some rank left before all had come (see `calls`)
     ID/ROUND/RANK        a rank's message
     reply/TOKEN/ROUND    the reply to it
     ID/work, ID/alive    counters of the bytes that ranks have moved, and of the first rank's waiting
@@ -13,7 +13,6 @@ an id for each operation, and each other rank a token under which it expects its
 
 import contextlib
 import secrets
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +20,9 @@ import msgspec
 import torch.distributed as dist
 
 from dcheckpoint.errors import CheckpointError, DamagedError, RankTimeoutError
-from dcheckpoint.ranks.mail import BATCH, Fault, Letter, error_of, fault_of, opened, peek, post, remove
+from dcheckpoint.ranks.calls import Call, abandon, is_late, why_abandoned
+from dcheckpoint.ranks.clock import polls
+from dcheckpoint.ranks.mail import BATCH, Fault, Letter, error_of, fault_of, opened, post
 
 if TYPE_CHECKING:
     from dcheckpoint.ranks.group import Ranks
@@ -30,6 +31,8 @@ Decide = Callable[[list[Any]], Sequence[Any]]
 
 _PARTING_SECONDS = 1.0
 _LONGEST_FAREWELL = 30.0
+_LAST_WORDS = 0.4
+"""Seconds to go on waiting after a rank is known to be lost, for letters that are on their way."""
 
 # Damage lets a caller fall back to an older checkpoint, so any other cause comes first. A timeout is mostly an echo.
 _PRECEDENCE = {RankTimeoutError.__name__: 1, DamagedError.__name__: 2}
@@ -43,28 +46,56 @@ class Side:
         self.over = False
         self.pulse = min(0.5, ranks.timeout / 8) * max(1, ranks.size / 1024)
         self.on_progress: Callable[[int], object] | None = None
+        if ranks.size > 1:
+            self.store, self.call = ranks.store, ranks.calls.begin(label, ranks.group)
+
+    def loss(self) -> str:
+        """Says which rank this operation would wait for in vain. One that departs finishes what it has begun."""
+        return self.ranks.loss() if self.round == 0 or self.ranks.shared.death else ""
 
     def watch(self, patience: float, *counters: str) -> Iterator[bool]:
-        """Poll for ever, saying each time whether `patience` has passed with no change in `counters`.
+        """Poll for ever, saying each time whether to give up.
 
+        That is when `patience` has passed with no change in `counters`, or a rank is known not to come.
         The store's own `wait` watches one thing, cannot be interrupted and prints when it times out.
         """
-        store, size = self.ranks.store, self.ranks.size
-        started = changed = looked = time.monotonic()
-        seen = dict.fromkeys(counters, "")
-        while True:
-            now = time.monotonic()
+        changed = looked = whole = 0.0
+        seen = dict.fromkeys(counters, 0)
+        for now in polls(self.ranks.size):
             if counters and now - looked > self.pulse:
                 looked = now
                 if self.ranks.rank == 0:
-                    store.add(f"{self.id}/alive", 1)
-                counts = {counter: peek(store, f"{self.id}/{counter}") for counter in counters}
+                    self.store.increment(f"{self.id}/alive")
+                counts = {counter: self.store.count(f"{self.id}/{counter}") for counter in counters}
                 if counts != seen:
                     seen, changed = counts, now
                     if self.on_progress and counts["work"]:
-                        self.on_progress(int(counts["work"]))
-            yield now - changed > patience
-            time.sleep(max(min((now - started) / 16, max(0.01, size * 5e-5)), 5e-5, size * 5e-6))
+                        self.on_progress(counts["work"])
+                if self._is_abandoned():
+                    patience = -1
+            if not self.loss():
+                whole = now
+            yield now - changed > patience or now - whole > _LAST_WORDS
+
+    def leave(self, fault: Fault) -> None:
+        """Tell the others that this rank is going, without waiting for them or for a frozen store."""
+        self.store = self.store.with_patience(_PARTING_SECONDS)
+        with contextlib.suppress(dist.DistError):
+            if self.round == 0:
+                abandon(self.store, self.call, f"{self.ranks.name([self.ranks.rank])}: {fault[1]}")
+            self._say_farewell(fault)
+
+    def _say_farewell(self, fault: Fault) -> None:
+        raise NotImplementedError
+
+    def _too_late(self, call: Call) -> RankTimeoutError:
+        reason = why_abandoned(self.store, call)
+        cause = f" ({reason})" if reason else ""
+        return RankTimeoutError(f"{call.label}: the other ranks gave up waiting for this one{cause}")
+
+    def _is_abandoned(self) -> bool:
+        """Whether another rank has left this call before all had come."""
+        return self.round == 0 and bool(self.call.job and why_abandoned(self.store, self.call))
 
     def _message_key(self, rank: int, later: int = 0) -> str:
         return f"{self.id}/{self.round + later}/{rank}"
@@ -77,15 +108,12 @@ class Side:
         return f"{self.ranks.name(ranks)} did not {verb} within {self.ranks.timeout:g} s"
 
 
-def _too_late(label: str) -> RankTimeoutError:
-    return RankTimeoutError(f"{label}: the other ranks gave up waiting for this one")
-
-
 class Leader(Side):
     def __init__(self, ranks: "Ranks", label: str) -> None:
         super().__init__(ranks, label)
         self._tokens: dict[int, str] = {}
         self._overtaken = False
+        self._common: Call | None = None
 
     def exchange(self, message: Any, decide: Decide, kind: Any, last: bool) -> Any:
         letters = self._collect(None)
@@ -120,46 +148,53 @@ class Leader(Side):
         try:
             self._check(letters)
         except CheckpointError as error:
+            if self.round == 0 and len(letters) < self.ranks.size and not self._overtaken:
+                abandon(self.store, self.call, str(error))
             self._refuse(letters, fault_of(error), self.ranks.timeout)
             raise
         return letters
 
-    def leave(self, fault: Fault) -> None:
-        """Tell the others that this rank is going, without waiting for them."""
-        letters = self._gather(fault, self.watch(_PARTING_SECONDS))
+    def _say_farewell(self, fault: Fault) -> None:
+        letters: dict[int, Letter] = {}
+        with contextlib.suppress(dist.DistError):  # a frozen store still delivers the replies when it wakes
+            letters = self._gather(fault, self.watch(_PARTING_SECONDS))
         self._refuse(letters, (fault[0], f"{self.ranks.name([0])}: {fault[1]}"), _PARTING_SECONDS)
 
     def _gather(self, own: Fault | None, polls: Iterator[bool]) -> dict[int, Letter]:
         """The ranks' letters, or as many as came in time."""
-        store, first = self.ranks.store, self.round == 0
+        store, first = self.store, self.round == 0
         if first:
             store.set("current", self.id)
-        letters = {0: Letter(error=own, label=self.label)}
+        letters = {0: Letter(error=own, call=self.call)}
         ahead: set[int] = set()
+        late: set[tuple[int, Call]] = set()
         pending = list(range(1, self.ranks.size))
 
-        def take(batch: list[int]) -> bool:
+        def take(batch: list[int]) -> list[int]:
+            """Read the letters of `batch` if all are there, and give the ranks that are still to come."""
             keys = [self._message_key(rank) for rank in batch]
-            if not store.check(keys):
-                return False
-            for rank, key, data in zip(batch, keys, store.multi_get(keys), strict=True):
+            for rank, key, data in zip(batch, keys, store.get_all(keys) or (), strict=False):
                 letter = opened(store, key, data)[0]
-                # A rank that came late must drop out, or it would for ever meet the others' next operation.
-                abandoned = peek(store, "abandoned") if first and letter.label != self.label else None
-                if abandoned == letter.label:
-                    store.delete_key(key)
+                call = letter.call or self.call
+                if (rank, call) in late:
+                    continue
+                if is_late(store, call, self.call):
+                    late.add((rank, call))
                     if letter.token:
-                        post(store, {self._reply_key(letter.token): Letter(error=fault_of(_too_late(letter.label)))})
-                elif abandoned == self.label:
+                        refusal = Letter(error=fault_of(self._too_late(call)), late=True)
+                        post(store, {self._reply_key(letter.token): refusal})
+                elif is_late(store, self.call, call):
                     ahead.add(rank)
                 else:
                     letters[rank] = letter
                     self._note(rank, letter)
-            return True
+            return [rank for rank in batch if rank not in letters and rank not in ahead]
 
         for expired in polls:
-            while pending and take(pending[:BATCH]):
-                pending[:BATCH] = [rank for rank in pending[:BATCH] if rank not in letters and rank not in ahead]
+            while pending:
+                pending[:BATCH] = missing = take(pending[:BATCH])
+                if missing:
+                    break
             if expired:
                 for rank in pending:
                     take([rank])
@@ -167,24 +202,27 @@ class Leader(Side):
                 break
         if first:
             store.delete_key("current")
-            self._overtaken = bool(ahead)
-            if len(letters) + len(ahead) < self.ranks.size:
-                store.set("abandoned", self.label)
-            else:
-                store.delete_key("abandoned")
+            complete = len(letters) == self.ranks.size
+            self._overtaken = bool(ahead) or (not complete and self._is_abandoned())
+            if complete:
+                self._common = self.ranks.calls.common([letter.call for letter in letters.values() if letter.call])
+                self.ranks.calls.go_on_from(self._common)
         return letters
 
     def _note(self, rank: int, letter: Letter) -> None:
         if letter.token:
             self._tokens[rank] = letter.token
         elif token := self._tokens.pop(rank, None):
-            self.ranks.store.delete_key(self._reply_key(token, -1))
+            self.store.delete_key(self._reply_key(token, -1))
 
     def _check(self, letters: dict[int, Letter]) -> None:
         ranks = self.ranks
-        if self._overtaken:
-            raise _too_late(self.label)
         absent = [rank for rank in range(ranks.size) if rank not in letters]
+        if absent and (loss := self.loss()):
+            raise RankTimeoutError(f"{self.label}: {loss}")
+        if self._overtaken:
+            ranks.calls.drop_out(self.store, self.call)
+            raise self._too_late(self.call)
         if failed := {rank: letter.error for rank, letter in sorted(letters.items()) if letter.error}:
             cause = min(failed.values(), key=lambda fault: _PRECEDENCE.get(fault[0], 0))
             alike = [rank for rank, fault in failed.items() if fault == cause]
@@ -195,30 +233,33 @@ class Leader(Side):
             hint = "" if self.round else ". Every rank of the group must make this call"
             raise RankTimeoutError(f"{self.label}: {self._missed(absent)}{hint}")
         for rank, letter in letters.items():
-            if letter.label != self.label:
+            if letter.call and letter.call.label != self.label:
                 raise CheckpointError(
                     f"the ranks were given different paths or calls: {ranks.name([0])} came to {self.label}, "
-                    f"but {ranks.name([rank])} to {letter.label}"
+                    f"but {ranks.name([rank])} to {letter.call.label}"
                 )
 
     def _answer(self, answers: dict[int, Letter]) -> None:
-        post(self.ranks.store, {self._reply_key(self._tokens[rank]): answer for rank, answer in answers.items()})
+        if self.round == 0:
+            for answer in answers.values():
+                answer.call = self._common
+        post(self.store, {self._reply_key(self._tokens[rank]): answer for rank, answer in answers.items()})
         self.round += 1
 
     def _refuse(self, letters: dict[int, Letter], fault: Fault, patience: float) -> None:
         """Ranks that are still at work find the reply when they come."""
         gone = [rank for rank in letters if rank and rank not in self._tokens]
-        remove(self.ranks.store, [self._message_key(rank, later) for rank in gone for later in (-1, 0, 1)])
+        self.store.remove([self._message_key(rank, later) for rank in gone for later in (-1, 0, 1)])
         self._answer({rank: Letter(error=fault, awaited=rank in letters) for rank in self._tokens})
         self._end(letters, patience)
 
     def _end(self, letters: dict[int, Letter], patience: float) -> None:
         """This process may host the store, and so must not leave before the others have their replies."""
-        self.over, store = True, self.ranks.store
+        self.over, store = True, self.store
         for expired in self.watch(min(patience, _LONGEST_FAREWELL)):
-            if expired or store.add(f"{self.id}/left", 0) >= len(letters) - 1:
+            if expired or store.count(f"{self.id}/left") >= len(letters) - 1:
                 break
-        remove(store, [f"{self.id}/{counter}" for counter in ("left", "work", "alive")])
+        store.remove([f"{self.id}/{counter}" for counter in ("left", "work", "alive")])
 
 
 class Follower(Side):
@@ -229,54 +270,60 @@ class Follower(Side):
         self._last = False
 
     def exchange(self, body: bytes, last: bool) -> msgspec.Raw:
-        while (answer := self._send(Letter(msgspec.Raw(body), None, self.label, self._token), last)).pause:
+        while (answer := self._send(Letter(msgspec.Raw(body), token=self._token), last)).pause:
             pass
         return answer.body
 
     def pause(self) -> None:
-        self._send(Letter(label=self.label, token=self._token, pause=True), last=False)
+        self._send(Letter(token=self._token, pause=True), last=False)
 
     def fail(self, fault: Fault) -> None:
         """Send `fault` in the place of a message, and raise what all ranks then raise."""
-        self._send(Letter(error=fault, label=self.label, token=self._token), last=True)
+        self._send(Letter(error=fault, token=self._token), last=True)
 
-    def leave(self, fault: Fault) -> None:
-        """Tell the others that this rank is going, without waiting for them."""
-        store, rank = self.ranks.store, self.ranks.rank
+    def _say_farewell(self, fault: Fault) -> None:
         if not self.id:
             for expired in self.watch(_PARTING_SECONDS):
-                if expired:
-                    return store.set("abandoned", self.label)
-                self.id = peek(store, "current")
-                if self.id:
+                self.id = self.store.peek("current").decode()
+                if self.id or expired:
                     break
-        # The first rank may have read this round's message already.
-        rounds = (0, 1) if self._posted and not self._last else (0,)
-        store.add(f"{self.id}/left", 1)
-        post(store, {self._message_key(rank, later): Letter(error=fault, label=self.label) for later in rounds})
-        return None
+        self._post_farewell(fault)
+
+    def _post_farewell(self, fault: Fault) -> None:
+        """Replace this rank's message, which cannot be removed while the first rank may be reading it."""
+        if self.id:
+            # The first rank may have read this round's message already.
+            rounds = (0, 1) if self._posted and not self._last else (0,)
+            letter = Letter(error=fault, call=None if self.round else self.call)
+            self.store.increment(f"{self.id}/left")
+            post(self.store, {self._message_key(self.ranks.rank, later): letter for later in rounds})
 
     def _send(self, letter: Letter, last: bool) -> Letter:
-        store, reply_key = self.ranks.store, self._reply_key(self._token)
+        store, reply_key = self.store, self._reply_key(self._token)
         self._last = last
+        letter.call = None if self.round else self.call
         for expired in self.watch(self.ranks.timeout + 2 * self.pulse, "work", "alive"):
-            current = self.id if self.round else peek(store, "current")
-            if self._posted and store.check([reply_key]):
+            current = self.id if self.round else store.peek("current").decode()
+            if self._posted and (reply := store.peek(reply_key)):
                 break
             if current and (current != self.id or not self._posted):
-                remove(store, self._posted)
+                store.remove(self._posted)
                 self.id = current
                 self._posted = post(store, {self._message_key(self.ranks.rank): letter})
             elif expired:
                 raise self._give_up()
-        answer, keys = opened(store, reply_key, store.get(reply_key))
-        keys, self._posted = keys + self._posted, []
+        answer, keys = opened(store, reply_key, reply)
+        keys, self._posted = keys + ([] if answer.late else self._posted), []
         self.over = (last and not answer.pause) or answer.error is not None
         self.round += 1
-        remove(store, keys)
+        if answer.call:
+            self.ranks.calls.go_on_from(answer.call)
+        elif answer.late:
+            self.ranks.calls.drop_out(store, self.call)
+        store.remove(keys)
         if answer.awaited:
             with contextlib.suppress(dist.DistError):  # the store's host is free to leave from here on
-                store.add(f"{self.id}/left", 1)
+                store.increment(f"{self.id}/left")
         elif answer.error and self.round > 1:  # this rank may have counted work since the first rank cleared up
             store.delete_key(f"{self.id}/work")
         if answer.error:
@@ -284,13 +331,16 @@ class Follower(Side):
         return answer
 
     def _give_up(self) -> RankTimeoutError:
-        store, text = self.ranks.store, f"{self.label}: {self._missed([0])}"
-        if self.round:
-            text += ". It may be waiting for the storage, which it uses on behalf of all: see its own error"
-            self.leave(fault_of(RankTimeoutError(text)))
-            return RankTimeoutError(text)
-        remove(store, self._posted)
-        if peek(store, "abandoned") == self.label:
-            text += ", or had given up waiting for this one"
-        store.set("abandoned", self.label)
-        return RankTimeoutError(text)
+        if loss := self.loss():
+            error = RankTimeoutError(f"{self.label}: {loss}")
+        elif self._is_abandoned():
+            self.ranks.calls.drop_out(self.store, self.call)
+            error = self._too_late(self.call)
+        elif self.round:
+            hint = "It may be waiting for the storage, which it uses on behalf of all: see its own error"
+            error = RankTimeoutError(f"{self.label}: {self._missed([0])}. {hint}")
+        else:
+            error = RankTimeoutError(f"{self.label}: {self._missed([0])}, or had given up waiting for this one")
+            abandon(self.store, self.call, str(error))
+        self._post_farewell(fault_of(error))
+        return error

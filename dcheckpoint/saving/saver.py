@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str] | Store
 
+_savers: "weakref.WeakSet[Saver]" = weakref.WeakSet()
+
 
 class Saver:
     """Saves again and again with one plan and one buffer. Every rank of `group` makes the same calls.
@@ -61,6 +64,7 @@ class Saver:
         self._agreement, self._snapshots = Agreement(self._cap), Snapshots()
         self._pending: PendingSave | None = None
         self._overlap: Overlap | None = None
+        _savers.add(self)
 
     def save(self, state: Any, path: Path, *, overwrite: bool = False) -> SaveReport:
         """Return once the checkpoint is durable. The state is streamed, not copied."""
@@ -84,10 +88,7 @@ class Saver:
                 begin = partial(Job, operation, store, overwrite, hooks or SaveHooks(), self._cap, started)
                 rest = self._capture(walk(state, self._namer, operation.pause), begin, blocking)
         pending = self._pending = PendingSave(store.url, operation, rest)
-        if blocking:
-            pending.run()
-        else:
-            pending.start()
+        pending.start(in_background=not blocking)
         if too_late:
             pending.settle()
         return pending
@@ -138,6 +139,13 @@ class Saver:
                     self._overlap.remove_hooks()
                 self._pending = self._overlap = None
 
+    def _start_over(self) -> None:
+        """In a forked child, which has neither the buffer's memory nor the thread of the save in flight."""
+        if self._overlap is not None:
+            self._overlap.remove_hooks()
+        self._pending = self._overlap = None
+        self._agreement, self._snapshots = Agreement(self._cap), Snapshots()
+
     def close(self) -> None:
         """Wait for the save in flight, and free the buffer."""
         try:
@@ -150,6 +158,14 @@ class Saver:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def _start_savers_over() -> None:
+    for saver in _savers:
+        saver._start_over()
+
+
+os.register_at_fork(after_in_child=_start_savers_over)
 
 
 def _label(path: Path) -> str:
