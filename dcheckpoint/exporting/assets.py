@@ -1,6 +1,7 @@
 """The config and tokenizer files that go with a model, and keeping them true to the weights."""
 
 import codecs
+import contextlib
 import json
 import re
 from collections import Counter
@@ -31,6 +32,8 @@ _OF_THE_CHECKPOINT = re.compile(
     r".*\.index(\.\w+)?\.json|manifest\.json|trainer_state\.json|topo_.*|latest_.*|zero_to_fp32\.py"
 )
 _TEMPLATES = "additional_chat_templates"
+_WEIGHTS_FILE_KEY = "transformers_weights"
+_UNORDERED_KEYS = ("target_modules", "exclude_modules")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _QUANTIZER_KEYS = ("quantization_config", "quantization", "gptq_bits", "gptq_groupsize", "gptq_version")
 
@@ -86,6 +89,28 @@ def name_quantizer(files: Mapping[str, bytes]) -> bool:
 def with_quantizer(files: Mapping[str, bytes], method: str, options: Mapping[str, Any]) -> dict[str, bytes]:
     section = {"quant_method": method} | {key: value for key, value in options.items() if value is not None}
     return {**files, CONFIG: _encoded((config_in(files) or {}) | {"quantization_config": section})}
+
+
+def with_weights_file(config: bytes, name: str | None) -> bytes:
+    """`config`, telling transformers to load the file `name`, or with None the usual files."""
+    if name is not None:
+        return _encoded((config_in({CONFIG: config}) or {}) | {_WEIGHTS_FILE_KEY: name})
+    if _WEIGHTS_FILE_KEY.encode() not in config:
+        return config
+    settings = config_in({CONFIG: config}) or {}
+    return _encoded(settings) if settings.pop(_WEIGHTS_FILE_KEY, None) else config
+
+
+def mean_the_same(first: bytes, second: bytes) -> bool:
+    """Whether two files are JSON with the same settings. peft writes its sets of modules in any order."""
+
+    def settings(pairs: dict[str, Any]) -> dict[str, Any]:
+        sets = {key: set(pairs[key]) for key in _UNORDERED_KEYS if isinstance(pairs.get(key), list)}
+        return pairs | sets
+
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return bool(json.loads(first, object_hook=settings) == json.loads(second, object_hook=settings))
+    return False
 
 
 def _encoded(config: Mapping[str, Any]) -> bytes:

@@ -1,5 +1,6 @@
 """`export`: from any checkpoint or view to a model to publish, a `torch.save` file or a native copy."""
 
+import contextlib
 import dataclasses
 import os
 import time
@@ -8,17 +9,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import xxhash
 
 from dcheckpoint import names
 from dcheckpoint.errors import CheckpointError, ExistsError, some
-from dcheckpoint.exporting import hugging_face
+from dcheckpoint.exporting import hugging_face, leftovers, publishing
 from dcheckpoint.exporting.assets import ADAPTER_CONFIG, CONFIG, config_in, is_quantized
-from dcheckpoint.exporting.copying import copy_checkpoint
+from dcheckpoint.exporting.copying import copy_checkpoint, copy_file
 from dcheckpoint.exporting.filling import Filler
-from dcheckpoint.exporting.job import WEIGHTS, Job, assets_of, news, refuse_others, true_assets
+from dcheckpoint.exporting.job import (
+    WEIGHTS,
+    Job,
+    asset_changes,
+    assets_of,
+    first_export,
+    redirecting_config,
+    refuse_others,
+    true_assets,
+)
 from dcheckpoint.exporting.native import write_native
 from dcheckpoint.exporting.pickling import Leaf, pickled
-from dcheckpoint.exporting.publishing import publish, spare_source
 from dcheckpoint.exporting.selection import (
     OPTIMIZER_STATE,
     agreed,
@@ -28,17 +38,20 @@ from dcheckpoint.exporting.selection import (
     select,
     wrong_key,
 )
+from dcheckpoint.exporting.source_files import spare_source
 from dcheckpoint.exporting.torch_file import TorchFile
 from dcheckpoint.exporting.tree import nested
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import Catalog, StoredTensor
+from dcheckpoint.formats.source import Folder
 from dcheckpoint.formats.trees import MODEL, in_model
 from dcheckpoint.progress import Progress, log
 from dcheckpoint.saving import commit, files
 from dcheckpoint.saving.writing import Image, write_images
 from dcheckpoint.sizes import parse_size
-from dcheckpoint.storage import Store, open_store
+from dcheckpoint.storage import Store, open_store, posix, removal
+from dcheckpoint.storage.local import LocalStore
 from dcheckpoint.weights.checkpoint import Checkpoint, open
 from dcheckpoint.weights.experts import unfused
 from dcheckpoint.weights.lora import as_adapter
@@ -83,8 +96,8 @@ def export(
     `dtype` casts floating tensors other than optimizer state. `assets` is a folder whose config and tokenizer
     files go along; a Hugging Face source brings its own.
 
-    One process does all the work, in bounded memory. A failure leaves nothing that looks complete, and what
-    `overwrite` replaces stays until the new bytes are stored.
+    One process does all the work, in bounded memory. A failure or a kill leaves nothing that looks complete and
+    is not: with `overwrite`, `path` holds the old weights or the new ones at every moment.
     """
     started = time.perf_counter()
     writers = {"hf": _to_hugging_face, "torch": _to_torch, "native": _to_native}
@@ -102,8 +115,6 @@ def export(
         overwrite,
     )
     sizes, left_out = writers[format](job)
-    if format != "torch" and not job.target.remote:
-        job.target.tidy()  # the temporary files of an export that was killed
     if left_out:
         log.warning("%s leaves out %s", job.what, some(left_out))
     return Exported(job.target.url, format, sorted(sizes), sum(sizes.values()), time.perf_counter() - started, left_out)
@@ -132,8 +143,23 @@ def _to_torch(job: Job) -> _Written:
     tree = nested(catalog, key, lambda name, tensor: Leaf(name, tensor, dtype_of(name, tensor, job.dtype)))
     file = TorchFile(*pickled(tree), Filler())
     with Progress(job.what, file.size) as progress:
-        write_images(folder, [Image(name, file.size, b"", file.fill)], progress.add)
+        _write_file(folder, Image(name, file.size, b"", file.fill), progress)
     return {name: file.size}, left_out
+
+
+def _write_file(folder: Store, image: Image, progress: Progress) -> None:
+    """Write one file into a folder in which others may be writing too."""
+    if not isinstance(folder, LocalStore):
+        write_images(folder, [image], progress.add)
+        return
+    # In a folder of its own, the temporary file of a killed export can be told from those of other writers.
+    stage = f".dcheckpoint-file-{xxhash.xxh64_hexdigest(os.fsencode(image.name))}"
+    with leftovers.staging(folder, stage) as staged:
+        write_images(staged, [image], progress.add)
+        with posix.explained("write", folder.where(image.name)):
+            os.replace(staged.where(image.name), folder.where(image.name))
+        folder.sync()
+    leftovers.clear_stage(folder, stage)
 
 
 def _to_hugging_face(job: Job) -> _Written:
@@ -152,7 +178,8 @@ def _to_hugging_face(job: Job) -> _Written:
         kept = {name: tensor for name, tensor in catalog.tensors.items() if name not in catalog.optional}
         catalog = dataclasses.replace(catalog, tensors=kept)
     catalog = dataclasses.replace(catalog, tensors=_state_dict(job.source, catalog, key), values={})
-    present = {entry.name for entry in job.target.list() if not entry.is_folder}
+    folder = Folder(job.target)
+    present = set(folder.files)
     texts = assets_of(job, present)
     config = config_in(texts)
     if texts.keys() & {CONFIG, ADAPTER_CONFIG}:
@@ -173,19 +200,25 @@ def _to_hugging_face(job: Job) -> _Written:
     tensors = hugging_face.untied(tensors, config)
     written_as = {name: dtype_of(name, tensor, job.dtype) for name, tensor in tensors.items()}
     cap = job.cap or parse_size(hugging_face.DEFAULT_SHARD_SIZE)
-    images, index = hugging_face.weight_files(tensors, written_as, stem, None if adapter else cap)
-    sizes = {name: len(text) for name, text in (texts | index).items()} | {image.name: image.size for image in images}
+    weights = hugging_face.weight_files(tensors, written_as, stem, None if adapter else cap)
+    _put_model(job, folder, weights, texts)
+    return {name: len(text) for name, text in texts.items()} | weights.sizes, left_out
 
-    refuse_others(job, present, stem)
-    # What marks the old model as complete goes first. Shards with no index are a dead export's.
-    old = sorted(filter(WEIGHTS[stem].fullmatch, present), key=lambda name: "-of-" in name)
-    texts, changed = news(job, texts, present)
-    spare_source(job.source, job.target, old + changed)
-    if old and "-of-" not in old[0] and not job.overwrite:
-        raise ExistsError(f"{job.target.url} already holds a model. Pass overwrite=True to replace it")
-    with Progress(job.what, sum(image.size for image in images)) as progress:
-        publish(job.target, images, texts | index, next(iter(index), images[0].name), old + changed, progress.add)
-    return sizes, left_out
+
+def _put_model(job: Job, folder: Folder, weights: hugging_face.Weights, texts: dict[str, bytes]) -> None:
+    present = set(folder.files)
+    refuse_others(job, present, weights.stem)
+    old = set(filter(WEIGHTS[weights.stem].fullmatch, present))
+    redirecting = redirecting_config(job, present) if weights.stem == hugging_face.MODEL else {}
+    holds_model = bool(redirecting) or any("-of-" not in name for name in old)
+    changes = asset_changes(job, redirecting | texts, present)
+    spare_source(job.source, job.target, [*old, *changes.replaced])
+    if not job.overwrite and (holds_model or old - leftovers.marked(present)):
+        what = "a model" if holds_model else f"shards of a model ({some(sorted(old), 2)})"
+        raise ExistsError(f"{job.target.url} already holds {what}. Pass overwrite=True to replace it")
+    with Progress(job.what, sum(image.size for image in weights.images)) as progress:
+        (publishing.replace if holds_model else publishing.publish)(folder, weights, changes, old, progress.add)
+    leftovers.tidy(folder)
 
 
 def _state_dict(source: Catalog, chosen: Catalog, key: str) -> dict[str, StoredTensor]:
@@ -206,7 +239,8 @@ def _state_dict(source: Catalog, chosen: Catalog, key: str) -> dict[str, StoredT
 
 
 def _to_native(job: Job) -> _Written:
-    present = {entry.name for entry in job.target.list() if not entry.is_folder}
+    folder = Folder(job.target)
+    present = set(folder.files)
     refuse_others(job, present, native.FORMAT)
     if job.target.child(manifests.JOURNAL).list():
         raise ExistsError(f"{job.target.url} is the root of a run, which only its manager adds to: choose another path")
@@ -215,24 +249,49 @@ def _to_native(job: Job) -> _Written:
     catalog, left_out = (job.source, []) if is_copy else _chosen(job, "")[1:]
     if not is_copy or job.assets is not None:
         texts = true_assets(job, catalog, texts)
-    sizes = {name: len(text) for name, text in texts.items()}
-    texts, changed = news(job, texts, present)
-    spare_source(job.source, job.target, [name for name in present if name == manifests.NAME] + changed)
-    if is_copy:
-        manifest = copy_checkpoint(catalog.store, job.target, overwrite=job.overwrite)
-    else:
-        if not job.overwrite:
-            commit.check_vacant(job.target)
+    manifest = _put_native(job, folder, catalog, texts, is_copy)
+    sizes = {name: len(text) for name, text in texts.items()} | {manifests.NAME: len(manifests.encode(manifest))}
+    return sizes | {f.name(manifest.id): f.size for f in manifest.files}, left_out
+
+
+def _put_native(
+    job: Job, folder: Folder, catalog: Catalog, texts: dict[str, bytes], is_copy: bool
+) -> manifests.Manifest:
+    target, present = job.target, set(folder.files)
+    original = manifests.read(catalog.store) if is_copy else None
+    save_id = original.id if original else os.urandom(6).hex()
+    old = {name for name in present if (file := manifests.DATA_FILE.fullmatch(name)) and file["id"] != save_id}
+    changes = asset_changes(job, texts, present)
+    spare_source(job.source, target, [*(present & {manifests.NAME}), *old, *changes.replaced])
+    occupied = manifests.NAME in present
+    replacing = occupied and not (original and target.holds(manifests.NAME, manifests.encode(original)))
+    if replacing and not job.overwrite:
+        commit.check_vacant(target)
+    replaced = commit.replaced_id(target) if replacing else None
+
+    def write_data() -> manifests.Manifest:
+        if original:
+            with Progress(job.what, original.size) as progress:
+                for file in original.files:
+                    copy_file(catalog.store, target, file, save_id, progress.add)
+            return original
         written_as = {name: dtype_of(name, tensor, job.dtype) for name, tensor in catalog.tensors.items()}
         cap = job.cap or parse_size(files.DEFAULT_SHARD_SIZE)
-        manifest = write_native(catalog, written_as, job.target, cap, job.what)
-    job.target.delete([name for name in changed if name not in texts])
-    for name, text in texts.items():
-        job.target.put(name, text)
-    if not is_copy:
-        commit.commit(job.target, manifest, job.overwrite)
-    sizes[manifests.NAME] = len(manifests.encode(manifest))
-    return sizes | {f.name(manifest.id): f.size for f in manifest.files}, left_out
+        return write_native(catalog, written_as, target, save_id=save_id, cap=cap, what=job.what)
+
+    with leftovers.marking(target, present, filter(None, [save_id, replaced])):
+        with contextlib.nullcontext() if replacing else first_export(target, changes):
+            if original and not (replacing and changes.outdated):
+                manifest = copy_checkpoint(catalog.store, target, overwrite=job.overwrite)
+            else:
+                manifest = write_data()
+                removal.remove(target, changes.outdated if replacing else ())
+                commit.commit(target, manifest, job.overwrite)
+        if replacing:
+            changes.write(target)
+        removal.remove(target, old & leftovers.marked(present))
+    leftovers.tidy(folder)
+    return manifest
 
 
 def _is_as_stored(catalog: Catalog) -> bool:

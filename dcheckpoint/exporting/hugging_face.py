@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -24,6 +25,41 @@ _EMBEDDINGS = [re.compile(words) for words in (r"(^|\.)shared\.weight$", r"(?i)e
 _HEAD = re.compile(r"(?i)head|output|_out\b|proj")
 _METADATA = {"format": "pt"}
 _HEADER_FRAME = 128
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The safetensors files of a model or an adapter, ready to be written."""
+
+    stem: str
+    images: list[Image]
+    file_of: dict[str, str]
+    """The file that holds each tensor."""
+    tensor_bytes: int
+
+    @property
+    def sharded(self) -> bool:
+        return len(self.images) > 1
+
+    @property
+    def single_name(self) -> str:
+        return f"{self.stem}.safetensors"
+
+    @property
+    def index_name(self) -> str:
+        return f"{self.stem}.safetensors.index.json"
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The size of each file, with the index if there are several."""
+        index = {self.index_name: len(self.index())} if self.sharded else {}
+        return {image.name: image.size for image in self.images} | index
+
+    def index(self, prefix: str = "") -> bytes:
+        """The text of an index that looks for each file under `prefix` plus its name."""
+        weight_map = {name: prefix + file for name, file in self.file_of.items()}
+        index = {"metadata": {"total_size": self.tensor_bytes}, "weight_map": weight_map}
+        return f"{json.dumps(index, indent=2, sort_keys=True)}\n".encode()
 
 
 def untied(tensors: Mapping[str, StoredTensor], config: Mapping[str, Any] | None) -> dict[str, StoredTensor]:
@@ -51,8 +87,8 @@ def _ties_embeddings(config: Mapping[str, Any]) -> bool:
 
 def weight_files(
     tensors: Mapping[str, StoredTensor], dtypes: Mapping[str, torch.dtype], stem: str, cap: int | None
-) -> tuple[list[Image], dict[str, bytes]]:
-    """The files, of at most `cap` bytes unless one tensor is larger, and the index if there are several."""
+) -> Weights:
+    """Lay the tensors out in files, of at most `cap` bytes unless one tensor is larger."""
     if "__metadata__" in tensors:
         raise CheckpointError("safetensors cannot hold a tensor named __metadata__: rename it")
     sizes = {name: Box.whole(tensor.shape).numel * dtypes[name].itemsize for name, tensor in tensors.items()}
@@ -80,12 +116,7 @@ def weight_files(
         placed = [Placed(name, tensors[name], Box.whole(s.shape), s.dtype, len(header) + s.start) for name, s in slots]
         return Image(file, len(header) + size, header, partial(filler.fill, placed))
 
-    if len(shards) == 1:
-        return [image(f"{stem}.safetensors", shards[0])], {}
-    files = {f"{stem}-{number:05}-of-{len(shards):05}.safetensors": held for number, held in enumerate(shards, 1)}
-    index = {
-        "metadata": {"total_size": sum(sizes.values())},
-        "weight_map": {name: file for file, held in files.items() for name in held},
-    }
-    text = json.dumps(index, indent=2, sort_keys=True) + "\n"
-    return [image(file, held) for file, held in files.items()], {f"{stem}.safetensors.index.json": text.encode()}
+    numbers = [f"-{n:05}-of-{len(shards):05}" for n in range(1, len(shards) + 1)] if len(shards) > 1 else [""]
+    files = {f"{stem}{number}.safetensors": held for number, held in zip(numbers, shards, strict=True)}
+    file_of = {name: file for file, held in files.items() for name in held}
+    return Weights(stem, [image(file, held) for file, held in files.items()], file_of, sum(sizes.values()))

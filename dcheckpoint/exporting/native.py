@@ -1,7 +1,6 @@
 """Any checkpoint, written again in the native format as one rank would have saved it."""
 
 import argparse
-import os
 import types
 from collections.abc import Mapping
 from functools import partial
@@ -31,10 +30,10 @@ from dcheckpoint.storage import Store
 
 
 def write_native(
-    catalog: Catalog, written_as: Mapping[str, torch.dtype], target: Store, cap: int, what: str
+    catalog: Catalog, written_as: Mapping[str, torch.dtype], target: Store, *, save_id: str, cap: int, what: str
 ) -> Manifest:
     """Write the data files, and give the manifest that would commit them. An error leaves none of them."""
-    save_id, filler = os.urandom(6).hex(), Filler()
+    filler = Filler()
     stored = {group[0]: group[1:] for group in ties(catalog.tensors)}
     items: dict[str, list[Item]] = {}
     alike: dict[tuple[Shape, torch.dtype, Role], list[str]] = {}

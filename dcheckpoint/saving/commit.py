@@ -1,6 +1,7 @@
 """Turning written files into a checkpoint. All of this runs on the first rank."""
 
 import contextlib
+import re
 import time
 from collections.abc import Sequence
 
@@ -10,9 +11,10 @@ from dcheckpoint.errors import CheckpointError, DamagedError, ExistsError, NotFo
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats.manifest import DATA_FILE, VALUES, File, Manifest, Tensors
 from dcheckpoint.progress import log
-from dcheckpoint.storage import Store
+from dcheckpoint.storage import Store, open_store, removal
 
 _DEBRIS_AGE = 24 * 3600
+_STEP_FOLDER = re.compile(r"step-\d{8,}-.+")
 
 Written = tuple[File, str, str]
 """A file, and the least and greatest name in it."""
@@ -53,7 +55,7 @@ def check_visible(store: Store, manifest: Manifest) -> None:
 def commit(store: Store, manifest: Manifest, overwrite: bool) -> None:
     """Write the manifest, then remove what it replaced. The files go too if it surely was not written."""
     try:
-        replaced = _replaced_id(store) if overwrite else None
+        replaced = replaced_id(store) if overwrite else None
         data = manifests.encode(manifest)
     except Exception:
         discard(store, [file.name(manifest.id) for file in manifest.files])
@@ -71,7 +73,16 @@ def commit(store: Store, manifest: Manifest, overwrite: bool) -> None:
         _remove_replaced(store, manifest.id, replaced)
 
 
-def _replaced_id(store: Store) -> str | None:
+def replaced_id(store: Store) -> str | None:
+    """The id of the checkpoint that an overwrite would replace. Refuses a run's step that is named through a link."""
+    folder, name = store.parent()
+    if name and folder.is_link(name) and store.identity() != f"{folder.identity().rstrip('/')}/{name}":
+        root, step = open_store(store.identity()).parent()
+        if _STEP_FOLDER.fullmatch(step) and root.child(manifests.JOURNAL).list():
+            raise ExistsError(
+                f"{store.url} is a link to {step} of the run in {root.url}, which an overwrite would destroy. "
+                "Remove the link, or choose another path"
+            )
     try:
         return manifests.read(store).id
     except (NotFoundError, DamagedError):
@@ -91,8 +102,8 @@ def _remove_replaced(store: Store, current: str, replaced: str | None) -> None:
         old = time.time() - _DEBRIS_AGE
         found = [(entry, match["id"]) for entry in store.list() if (match := DATA_FILE.fullmatch(entry.name))]
         active = {save for entry, save in found if not 0 < entry.modified < old} - {replaced} | {current}
-        store.delete([entry.name for entry, save in found if save not in active])
-        store.tidy(before=old)
+        removal.remove(store, [entry.name for entry, save in found if save not in active])
+        removal.tidy(store, before=old)
     except CheckpointError as error:
         log.warning("the checkpoint is saved, but files of earlier saves remain: %s", error)
 
@@ -100,4 +111,4 @@ def _remove_replaced(store: Store, current: str, replaced: str | None) -> None:
 def discard(store: Store, files: Sequence[str]) -> None:
     """Remove the files of a save that failed. The failure's own cause is what the caller reports."""
     with contextlib.suppress(CheckpointError):
-        store.delete(files)
+        removal.remove(store, files)

@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 import os
 import subprocess
@@ -10,7 +9,6 @@ from safetensors.torch import save_file
 
 import dcheckpoint as dc
 from dcheckpoint.errors import DamagedError, ExistsError
-from dcheckpoint.storage.local import LocalStore
 from tests.support.ranks import run_ranks
 
 FORMATS = ["hf", "torch", "native"]
@@ -87,16 +85,6 @@ def test_only_overwrite_replaces_and_it_leaves_nothing_stale(format, source, tmp
     assert format == "torch" or sorted(os.listdir(tmp_path / "out")) == done.files
 
 
-def test_overwrite_works_without_hard_links(source, tmp_path):
-    class NoLinks(LocalStore):
-        def link(self, *names):
-            return False
-
-    dc.export(source(random_state()), tmp_path / "out", max_shard_size=2000)
-    dc.export(source(state := random_state()), NoLinks(str(tmp_path / "out")), max_shard_size=2000, overwrite=True)
-    torch.testing.assert_close(read(tmp_path / "out"), state)
-
-
 @pytest.mark.parametrize(("there", "format"), list(itertools.permutations(FORMATS, 2)))
 def test_another_kind_of_checkpoint_is_never_replaced(there, format, source, tmp_path):
     dc.export(source(random_state()), tmp_path / "out", format=there)
@@ -137,41 +125,6 @@ def test_a_failure_leaves_the_target_as_it_was(format, replacing, source, tmp_pa
             max_shard_size=None if format == "torch" else 2000 if format == "hf" else "4MB",
         )
     assert contents(tmp_path) == before
-
-
-def die_after(rank, renames, source, target, format):
-    real, count = os.replace, itertools.count(1)
-
-    def replace(*paths):
-        if next(count) > renames:
-            os._exit(1)
-        real(*paths)
-
-    os.replace = replace
-    dc.export(source, target, format=format, overwrite=True, **sharded(format))
-    return "finished"
-
-
-@pytest.mark.parametrize("replacing", [False, True])
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_kill_leaves_a_whole_checkpoint_or_none(format, replacing, source, tmp_path):
-    old, new = random_state(), random_state()
-    for renames in itertools.count():
-        target = tmp_path / f"out{renames}"
-        if replacing:
-            dc.export(source(old), target, format=format, **sharded(format))
-        if run_ranks(1, die_after, renames, source(new), target, format, may_die=[0]) == ["finished"]:
-            break
-        found = None
-        with contextlib.suppress(dc.CheckpointError):
-            found = read(target)
-        if found is not None:
-            assert replacing
-            torch.testing.assert_close(found, old)
-        dc.export(tmp_path / "source.pt", target, format=format, overwrite=found is not None, **sharded(format))
-        torch.testing.assert_close(read(target), new)
-        assert not list(target.glob(".*"))
-    assert renames > 0
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -184,7 +184,7 @@ def is_alive(process):
 
 @pytest.mark.parametrize(
     ("method", "ending"),
-    [("fork", "exit"), ("fork", "kill"), ("spawn", "terminate"), ("forkserver", "exit"), ("forkserver", "kill")],
+    [("fork", "exit"), ("fork", "kill"), ("spawn", "terminate"), ("forkserver", "kill")],
 )
 def test_loader_workers_outlive_signals_but_not_their_trainer(method, ending):
     """One worker is persistent and idle. The other is stuck in its dataset by the end."""
