@@ -32,6 +32,7 @@ class Body(io.RawIOBase):
 
     def __init__(self, view: memoryview) -> None:
         self.view = view
+        self.was_sent = False
         self._position = 0
 
     def readable(self) -> bool:
@@ -153,8 +154,10 @@ def _exchange(session: URLLib3Session, request: Any, receive: Receive | None) ->
     if isinstance(body, Body):
         request.body = body.slices()
         # Asking first costs a round trip. It only pays where a large body may well be refused.
-        if len(body.view) <= _SLICE or "uploadId=" in request.url:
+        # A part asks when it is repeated: a server that hangs up on its body may have refused the credentials.
+        if len(body.view) <= _SLICE or ("uploadId=" in request.url and not body.was_sent):
             request.headers.pop("Expect", None)
+        body.was_sent = True
     try:
         response = session.send(request)
     finally:

@@ -102,6 +102,15 @@ def test_an_upload_goes_on_under_the_new_key(s3, proxy, bucket, give, refused):
     assert proxy.counts()["requests"] == 5  # the start, two parts, the end, and one of them again
 
 
+def test_a_refusal_is_heard_though_the_server_hangs_up_on_a_body(s3, proxy, bucket, give):
+    data = noise(17 * MIB)
+    give(OLD)
+    proxy.inject(EXPIRED, f"(?s)partNumber=1(?=.*{OLD}).*100-continue", times=-1)
+    proxy.inject(lambda: give(KEY) or "reset", f"(?s)partNumber=1.*{OLD}", times=-1)
+    write_file(open_store(f"s3://{bucket}", timeout=10), "file", data)
+    assert stored(s3, bucket, "file") == data
+
+
 def test_credentials_that_appear_late(proxy, bucket, give):
     store = open_store(f"s3://{bucket}")
     with pytest.raises(StorageError, match="found no credentials"):
