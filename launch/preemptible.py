@@ -3,10 +3,12 @@
     torchrun --nproc-per-node 2 --max-restarts 3 launch/preemptible.py runs/long --archive s3://bucket/long
 
 On SIGTERM to torchrun the job saves and ends. On SIGTERM to a rank it saves, and torchrun starts it again.
+slurm.sbatch runs it on a cluster.
 """
 
 import argparse
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -24,6 +26,7 @@ def main() -> None:
     parser.add_argument("--archive", help="a second place for the steps, such as an s3:// URL")
     parser.add_argument("--every", default="30s", help="a number of steps, or a time")
     parser.add_argument("--steps", type=int, default=5000)
+    parser.add_argument("--finished", type=Path, help="a file to make once the last step is saved")
     options = parser.parse_args()
 
     device = join()
@@ -41,13 +44,14 @@ def main() -> None:
         archive=options.archive,
         archive_keep_last=5 if options.archive else None,
     ) as manager:
-        steps = range((manager.restore(state) or 0) + 1, options.steps + 1)
+        step = manager.restore(state) or 0
+        steps = range(step + 1, options.steps + 1)
         loader = DataLoader(
             steps,
             batch_size=None,
             collate_fn=batch,
             num_workers=1,
-            worker_init_fn=dc.worker_init,  # or the workers die of the SIGTERM that is meant for the rank
+            worker_init_fn=dc.worker_init,  # or the workers die of the signal that is meant for the rank
             generator=torch.Generator(),  # or starting the loader draws from the restored random stream
         )
         for step, whole in zip(steps, loader, strict=True):
@@ -64,8 +68,10 @@ def main() -> None:
             if manager.preempted:
                 break
     dist.destroy_process_group()
-    if manager.preempted:
+    if step < options.steps:
         sys.exit("preempted")  # torchrun restarts only a job that failed
+    if options.finished and rank == 0:
+        options.finished.touch()  # once torchrun is signalled, its exit status says nothing about its ranks
 
 
 if __name__ == "__main__":  # loader workers that are spawned import this file again
