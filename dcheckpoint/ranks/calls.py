@@ -7,6 +7,7 @@ late if its call is on record as abandoned and it has run no collective that the
 """
 
 import secrets
+from typing import Any
 
 import msgspec
 import torch.distributed as dist
@@ -21,8 +22,10 @@ class Call(msgspec.Struct, frozen=True, array_like=True):
     number: int = 0
     job: str = ""
     """Tells this job's records from those of earlier attempts. Empty until the ranks have met once."""
-    collectives: int | None = None
-    """How many the group had run before the call. None if that must not count."""
+    collectives: int = 0
+    """How many the group had run before the call."""
+    caught_up: bool = False
+    """Whether the rank has just dropped out of the last call on record, and so is not late for this one."""
     meetings: int = 0
     """How many operations had got past their first round before the call."""
 
@@ -36,17 +39,13 @@ class Calls:
     """Numbers the calls that this process makes on one channel."""
 
     def __init__(self) -> None:
-        self._number, self._job, self._caught_up = 0, "", False
+        self.number, self._job, self._caught_up = 0, "", False
         self.meetings = 0
 
     def begin(self, label: str, group: dist.ProcessGroup | None) -> Call:
-        self._number += 1
+        self.number += 1
         caught_up, self._caught_up = self._caught_up, False
-        collectives = None if caught_up or group is None else _collectives_run(group)
-        return Call(label, self._number, self._job, collectives, self.meetings)
-
-    def skip(self) -> None:
-        self._number += 1
+        return Call(label, self.number, self._job, _collectives_run(group), caught_up, self.meetings)
 
     def common(self, calls: list[Call]) -> Call:
         """On the first rank, when all have come: where they go on counting from."""
@@ -54,7 +53,7 @@ class Calls:
         return Call(number=number, job=job, meetings=self.meetings)
 
     def go_on_from(self, common: Call) -> None:
-        self._number, self._job, self.meetings = common.number, common.job, common.meetings
+        self.number, self._job, self.meetings = common.number, common.job, common.meetings
 
     def drop_out(self, store: TimedStore, call: Call) -> None:
         """Note that `call` came too late. A rank that in truth skipped a call must not be late for ever."""
@@ -68,9 +67,10 @@ def abandon(store: TimedStore, call: Call, reason: str) -> None:
 
 def why_abandoned(store: TimedStore, call: Call) -> str:
     """The reason that a rank gave for leaving this same call, or ""."""
-    found = store.peek(_key(call.job, call.number))
-    record = msgspec.msgpack.decode(found, type=_Record) if found else None
-    return record.reason if record and record.call == call and call.collectives is not None else ""
+    if call.caught_up or not (found := store.peek(_key(call.job, call.number))):
+        return ""
+    record = msgspec.msgpack.decode(found, type=_Record)
+    return record.reason if (record.call.label, record.call.collectives) == (call.label, call.collectives) else ""
 
 
 def is_late(store: TimedStore, call: Call, other: Call) -> bool:
@@ -82,8 +82,8 @@ def _key(job: str, number: int) -> str:
     return f"abandoned/{job}/{number}"
 
 
-def _collectives_run(group: dist.ProcessGroup) -> int:
+def _collectives_run(group: Any) -> int:
     try:
-        return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        return group._get_sequence_number_for_group()
     except (AttributeError, RuntimeError):  # only gloo, NCCL and UCC count them
         return 0

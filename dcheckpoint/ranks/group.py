@@ -1,8 +1,9 @@
 """A process group, as far as agreeing needs one: who is in it, and a connection to its store."""
 
+import contextlib
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -108,9 +109,18 @@ class Ranks:
         """
         return self.calls.meetings
 
-    def skip(self) -> None:
-        """Note that this rank may have missed an operation, which the others then drop out of when they next meet."""
-        self.calls.skip()
+    @contextlib.contextmanager
+    def keeping_step(self) -> Iterator[None]:
+        """For a block that may fail on this rank before an operation that the others go on to begin.
+
+        They then drop out of it when this rank comes to its next, unless that is the same one again.
+        """
+        calls, before = self.calls, self.calls.number
+        try:
+            yield
+        except BaseException:
+            calls.number = max(calls.number, before + 1)
+            raise
 
     def connect(self) -> None:
         """Get ready for requests from a background thread. The first call in a process can take seconds."""

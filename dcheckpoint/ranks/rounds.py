@@ -9,6 +9,7 @@ an id for each operation, and each other rank a token under which it expects its
     reply/TOKEN/ROUND    the reply to it
     ID/work, ID/alive    counters of the bytes that ranks have moved, and of the first rank's waiting
     ID/left              how many ranks need the store no more
+    ID/unheard/CALL      there if a rank gave up waiting for the last reply
 """
 
 import contextlib
@@ -103,6 +104,9 @@ class Side:
     def _reply_key(self, token: str, later: int = 0) -> str:
         return f"reply/{token}/{self.round + later}"
 
+    def _unheard_key(self) -> str:
+        return f"{self.id}/unheard/{self.call.number}"
+
     def _missed(self, ranks: Sequence[int]) -> str:
         verb = "answer" if self.round else "arrive"
         return f"{self.ranks.name(ranks)} did not {verb} within {self.ranks.timeout:g} s"
@@ -132,6 +136,7 @@ class Leader(Side):
         self._answer({rank: Letter(body, awaited=last) for rank, body in bodies.items()})
         if last:
             self._end(letters, self.ranks.timeout)
+            self._check_heard()
         return replies[0]
 
     def pause(self) -> None:
@@ -208,6 +213,12 @@ class Leader(Side):
                 self._common = self.ranks.calls.common([letter.call for letter in letters.values() if letter.call])
                 self.ranks.calls.go_on_from(self._common)
         return letters
+
+    def _check_heard(self) -> None:
+        """Fail too if the others gave up while this rank was deciding, so that all go on from the same belief."""
+        with contextlib.suppress(dist.DistError):
+            if self.store.check([self._unheard_key()]):
+                raise RankTimeoutError(f"{self._too_late(self.call)}. The call may have taken effect all the same")
 
     def _note(self, rank: int, letter: Letter) -> None:
         if letter.token:
@@ -295,6 +306,8 @@ class Follower(Side):
             # The first rank may have read this round's message already.
             rounds = (0, 1) if self._posted and not self._last else (0,)
             letter = Letter(error=fault, call=None if self.round else self.call)
+            if self._last and fault[0] == RankTimeoutError.__name__:
+                self.store.set(self._unheard_key(), "")
             self.store.increment(f"{self.id}/left")
             post(self.store, {self._message_key(self.ranks.rank, later): letter for later in rounds})
 
