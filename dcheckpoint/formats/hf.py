@@ -1,5 +1,6 @@
 """Hugging Face folders, and files of weights on their own."""
 
+import contextlib
 import dataclasses
 import re
 
@@ -8,8 +9,9 @@ import msgspec
 from dcheckpoint.errors import CheckpointError, DamagedError, some
 from dcheckpoint.formats import safetensors_file, torch_file
 from dcheckpoint.formats.catalog import Catalog, DataFile
-from dcheckpoint.formats.source import Folder, Span, parsing, refuse_pointer, text_of
+from dcheckpoint.formats.source import Folder, Span, inside, parsing, refuse_pointer, text_of
 from dcheckpoint.formats.trees import in_model
+from dcheckpoint.sizes import MIB
 
 FORMAT = "hf"
 
@@ -36,8 +38,17 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+class _Config(msgspec.Struct):
+    transformers_weights: str | None = None
+
+
 def standard_file(folder: Folder) -> str | None:
     """The weights or index that transformers, diffusers or peft would take."""
+    if "config.json" in folder.files and folder.files["config.json"] < MIB:
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):  # weights open whatever lies beside them
+            named = msgspec.json.decode(folder.store.read("config.json", MIB), type=_Config).transformers_weights
+            if named and folder.store.stat(inside(named, folder.store.where("config.json"))):
+                return named
     return next((name for name in _STANDARD if name in folder.files), None)
 
 

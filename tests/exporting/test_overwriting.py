@@ -113,7 +113,7 @@ def model_in(target, models):
     found = logits(hf.AutoModelForCausalLM.from_pretrained(target))
     (name,) = [name for name, expected in outputs.items() if torch.equal(found, expected)]
     assert contents(target).get("merges.txt") in (None, (folder / name / "merges.txt").read_bytes())
-    assert tensors(target) in weights
+    assert tensors(target) == weights[list(outputs).index(name)]
     return name
 
 
