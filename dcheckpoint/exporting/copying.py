@@ -4,8 +4,9 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dcheckpoint.errors import CheckpointError, DamagedError
+from dcheckpoint.errors import CheckpointError
 from dcheckpoint.formats import manifest as manifests
+from dcheckpoint.formats.checksums import is_sound
 from dcheckpoint.formats.native_file import NativeFile
 from dcheckpoint.memory import Buffer
 from dcheckpoint.progress import Progress
@@ -14,7 +15,6 @@ from dcheckpoint.saving import commit
 from dcheckpoint.saving.writing import Image, write_images
 from dcheckpoint.storage import Entry, Store
 from dcheckpoint.threads import run_all
-from dcheckpoint.weights.verify import check_file
 
 _FILES_AT_ONCE = 32
 """Enough to keep small files flowing, and few enough that their headers take little memory."""
@@ -58,7 +58,7 @@ def _copy_files(
     run_all(files, lambda file, _: found.setdefault(file, target.stat(file.name(save_id))), target.concurrency)
     originals = []
     for file in files:
-        if found[file] and _is_sound(NativeFile(target, file, save_id), go_on):
+        if found[file] and is_sound(target, file, save_id, go_on):
             progress(file.size)
         else:
             originals.append(NativeFile(source, file, save_id))
@@ -76,14 +76,6 @@ def _copy_files(
     finally:
         readers.close()
     return len(images)
-
-
-def _is_sound(file: NativeFile, progress: Callable[[int], object]) -> bool:
-    try:
-        check_file(file, progress)
-    except DamagedError:
-        return False
-    return True
 
 
 def copy_checkpoint(

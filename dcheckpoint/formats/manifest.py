@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import xxhash
 
-from dcheckpoint.errors import CheckpointError, DamagedError
+from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError
 from dcheckpoint.formats import name_patterns
 from dcheckpoint.sharding.parting import Parting
 from dcheckpoint.sharding.tiling import Tiling
@@ -33,6 +33,9 @@ VALUES = "values"
 
 WEIGHTS_ONLY = "weights_only"
 """The note that marks a converted published model, which may lack tied twins or a prefix."""
+
+NAN = "nan"
+"""The note that names some of the weights which hold NaN. Only the manager looks for them."""
 
 DATA_FILE = re.compile(r"(model|frozen|optimizer|values)-\d{5,}-\d+-(?P<id>[0-9a-f]{12})\.safetensors")
 """The names of data files. `id` is that of the save which wrote the file."""
@@ -183,6 +186,18 @@ def decode(data: bytes, where: str) -> Manifest:
 def read(store: Store) -> Manifest:
     """The manifest of the checkpoint in `store`. Raises `NotFoundError` if there is none."""
     return decode(store.read(NAME, SIZE_LIMIT), store.where(NAME))
+
+
+def reread(store: Store, save_id: str | None) -> Manifest:
+    """Read the manifest of a checkpoint that was opened earlier. Raises `NotFoundError` if that save is gone."""
+    advice = "while it was being read. Read a newer one, or have the job that saves keep its checkpoints for longer"
+    try:
+        manifest = read(store)
+    except NotFoundError:
+        raise NotFoundError(f"the checkpoint at {store.url} was removed {advice}") from None
+    if manifest.id != save_id:
+        raise NotFoundError(f"the checkpoint at {store.url} was replaced by another save {advice}")
+    return manifest
 
 
 def _is_sound(manifest: Manifest) -> bool:

@@ -4,19 +4,17 @@ import threading
 from collections.abc import Sequence
 
 import torch
-import xxhash
 
 from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError
-from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats.catalog import DataFile, Extent
+from dcheckpoint.formats.checksums import CHECKSUM_SIZE, check_range, checked_size, content_hash, missing_file
 from dcheckpoint.formats.headers import HEADER_LIMIT, Slot, decode_header, encode_header
-from dcheckpoint.formats.manifest import MAX_BLOCK, File, Manifest
+from dcheckpoint.formats.manifest import MAX_BLOCK, File
 from dcheckpoint.sharding.box import Box, Shape
 from dcheckpoint.sizes import KIB
 from dcheckpoint.storage import Store
 
 _CHECKSUMS = "%checksums"
-_CHECKSUM_SIZE = 8
 _METADATA = {"format": "pt"}
 
 
@@ -33,40 +31,12 @@ def frame(slots: Sequence[tuple[str, Slot]], data_size: int) -> tuple[bytes, int
     block = min(MAX_BLOCK, max(64 * KIB, 1 << (data_size // 512).bit_length()))
 
     def header(count: int, length: int = 0) -> bytes:
-        checksums = Slot(torch.uint8, (count * _CHECKSUM_SIZE,), data_size)
-        return encode_header([*slots, (_CHECKSUMS, checksums)], _METADATA, length)
+        sums = Slot(torch.uint8, (count * CHECKSUM_SIZE,), data_size)
+        return encode_header([*slots, (_CHECKSUMS, sums)], _METADATA, length)
 
     length = len(header((data_size + HEADER_LIMIT) // block + 1))
     count = -(-(length + data_size) // block)
-    return header(count, length), block, length + data_size + count * _CHECKSUM_SIZE
-
-
-def checked_size(size: int, block: int) -> int:
-    """How many bytes of a file of `size` bytes come before its checksums."""
-    return size - -(-size // (block + _CHECKSUM_SIZE)) * _CHECKSUM_SIZE
-
-
-def checksums(data: memoryview, block: int) -> bytes:
-    return b"".join([xxhash.xxh3_64_digest(data[at : at + block]) for at in range(0, len(data), block)])
-
-
-def content_hash(header: bytes | bytearray, sums: bytes | bytearray) -> str:
-    """Pins the header directly, so that it can be checked alone, and all else through the checksums."""
-    digest = xxhash.xxh3_128(header)
-    digest.update(sums)
-    return digest.hexdigest()
-
-
-def reread_manifest(store: Store, save_id: str | None) -> Manifest:
-    """Read the manifest of a checkpoint that was opened earlier. Raises `NotFoundError` if that save is gone."""
-    advice = "while it was being read. Read a newer one, or have the job that saves keep its checkpoints for longer"
-    try:
-        manifest = manifests.read(store)
-    except NotFoundError:
-        raise NotFoundError(f"the checkpoint at {store.url} was removed {advice}") from None
-    if manifest.id != save_id:
-        raise NotFoundError(f"the checkpoint at {store.url} was replaced by another save {advice}")
-    return manifest
+    return header(count, length), block, length + data_size + count * CHECKSUM_SIZE
 
 
 class NativeFile(DataFile):
@@ -81,12 +51,7 @@ class NativeFile(DataFile):
         self._lock = threading.Lock()
 
     def missing(self) -> CheckpointError:
-        """A missing file is damage only while the manifest that lists it is there."""
-        try:
-            reread_manifest(self.store, self._save_id)
-        except NotFoundError as gone:
-            return gone
-        return DamagedError(f"{self.url} is missing, although the manifest lists it")
+        return missing_file(self.store, self.name, self._save_id)
 
     def read_ranges(self, *ranges: tuple[int, int]) -> list[bytearray]:
         """Read the bytes from each start to each stop, without checking them."""
@@ -132,8 +97,4 @@ class NativeFile(DataFile):
     def check(self, data: memoryview, offset: int) -> None:
         self.load()
         assert self._sums is not None
-        found, at = checksums(data, self.block), offset // self.block * _CHECKSUM_SIZE
-        if found != self._sums[at : at + len(found)]:
-            raise DamagedError(
-                f"{self.url} is damaged: a checksum of bytes {offset} to {offset + len(data)} does not match"
-            )
+        check_range(data, offset, self.block, self._sums, self.url)

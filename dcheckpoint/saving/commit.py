@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -12,6 +12,7 @@ from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats.manifest import DATA_FILE, VALUES, File, Manifest, Tensors
 from dcheckpoint.progress import log
 from dcheckpoint.storage import Store, open_store, removal
+from dcheckpoint.storage.room import with_room
 
 _DEBRIS_AGE = 24 * 3600
 _STEP_FOLDER = re.compile(r"step-\d{8,}-.+")
@@ -52,7 +53,7 @@ def check_visible(store: Store, manifest: Manifest) -> None:
             )
 
 
-def commit(store: Store, manifest: Manifest, overwrite: bool) -> None:
+def commit(store: Store, manifest: Manifest, overwrite: bool, make_room: Callable[[], bool] = lambda: False) -> None:
     """Write the manifest, then remove what it replaced. The files go too if it surely was not written."""
     try:
         replaced = replaced_id(store) if overwrite else None
@@ -61,7 +62,7 @@ def commit(store: Store, manifest: Manifest, overwrite: bool) -> None:
         discard(store, [file.name(manifest.id) for file in manifest.files])
         raise
     try:
-        store.put(manifests.NAME, data, exclusive=not overwrite)
+        with_room(lambda: store.put(manifests.NAME, data, exclusive=not overwrite), make_room)
     except CheckpointError as error:
         # A request to a remote store may yet arrive, however it failed.
         if isinstance(error, ExistsError) or not (store.remote or _may_hold(store, data)):

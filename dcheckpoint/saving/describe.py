@@ -13,6 +13,7 @@ from dcheckpoint.saving.plan import Bundle, Description, Share
 from dcheckpoint.sharding.box import Box, Shape, is_dense, strides_of
 from dcheckpoint.sharding.cut import Cut, Piece
 from dcheckpoint.sharding.kin import digest_of
+from dcheckpoint.state.roles import Role
 from dcheckpoint.state.tensors import Cuts, Held, check_usable, dtype_name, refusal
 
 
@@ -135,14 +136,23 @@ def plan_files(
     for share in shares:
         bundle = described.description.bundles[share.bundle]
         dtype, box = dtypes.BY_NAME[bundle.dtype], share.piece.box
+        is_weight = _is_weight(tensors[described.members[share.bundle][0]])
         by_kind.setdefault(KIND_OF[bundle.role], []).extend(
-            Item(tensors[source.index].name, share.shape, dtype, box, source) for source in sources_of(described, share)
+            Item(tensors[source.index].name, share.shape, dtype, box, source, is_weight)
+            for source in sources_of(described, share)
         )
     files = [file for kind, items in sorted(by_kind.items()) for file in lay_out(kind, rank, items, cap)]
     for item in (item for file in files for item in file.items):
         if item.box is not item.source.piece.box:
             item.source = _narrowed(item.source, item.box, tuple(tensors[item.source.index].local.shape))
     return files
+
+
+def _is_weight(held: Held) -> bool:
+    """A state dict does not say which of its tensors are trained, so all of those under "model" count."""
+    if held.role is Role.LOOSE:
+        return names.top_key(held.name) == "model"
+    return held.role in (Role.PARAMETER, Role.MASTER)
 
 
 def _narrowed(source: Source, box: Box, local: Shape) -> Source:

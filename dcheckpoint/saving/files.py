@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -38,6 +39,8 @@ class Item(msgspec.Struct, gc=False):
     dtype: torch.dtype
     box: Box
     source: Any
+    is_weight: bool = False
+    """Whether training updates it, so that NaN in it means that the run has diverged."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,16 @@ class FilePlan:
     def items_in(self, start: int, stop: int) -> range:
         """The indices of the items that have bytes in this range of the file."""
         return range(bisect.bisect_right(self.starts, start) - 1, bisect.bisect_left(self.starts, stop))
+
+    @cached_property
+    def weight_runs(self) -> list[tuple[int, int, torch.dtype]]:
+        """The start, stop and dtype of each stretch of the file that holds weights of one dtype."""
+        runs: list[tuple[int, int, torch.dtype]] = []
+        for item, start, stop in zip(self.items, self.starts, self.starts[1:], strict=False):
+            if item.is_weight:
+                joins = runs and runs[-1][1:] == (start, item.dtype)
+                runs.append((runs.pop()[0] if joins else start, stop, item.dtype))
+        return runs
 
 
 def lay_out(kind: str, rank: int, items: Iterable[Item], cap: int) -> list[FilePlan]:

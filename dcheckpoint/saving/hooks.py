@@ -9,6 +9,9 @@ from dcheckpoint.storage import Store
 class SaveHooks:
     """All of these run after the snapshot, in the saving thread. An error in one fails the save on all ranks."""
 
+    looks_for_nan = False
+    """Whether to check the weights as they are written, and name those with NaN in the manifest's notes."""
+
     def notes(self) -> dict[str, Any]:
         """On the first rank: JSON for the manifest's `notes`."""
         return {}
@@ -22,6 +25,10 @@ class SaveHooks:
 
     def reuse(self, store: Store, file: File, name: str) -> bool:
         """Give `name` the content that `file.hash` names and return True, or leave it to be written."""
+        return False
+
+    def make_room(self) -> bool:
+        """On the first rank, when the disk is full: free some of it and return True, to have the save written again."""
         return False
 
     def before_commit(self, manifest: Manifest) -> None:

@@ -8,17 +8,22 @@ from functools import partial
 import msgspec
 import torch
 
-from dcheckpoint.formats.manifest import File, Manifest, Values
+from dcheckpoint.errors import StorageError
+from dcheckpoint.formats.manifest import NAN, File, Manifest, Values
 from dcheckpoint.memory import Buffer
 from dcheckpoint.progress import Progress
 from dcheckpoint.ranks import Operation
 from dcheckpoint.saving import commit
 from dcheckpoint.saving.files import FilePlan
 from dcheckpoint.saving.hooks import SaveHooks
+from dcheckpoint.saving.nans import find_nan
 from dcheckpoint.saving.plan import Plan, Tables
 from dcheckpoint.saving.values import Claim, Encoded, claims_of, fill_values, plan_values, value_files
 from dcheckpoint.saving.writing import Fill, Image, hash_images, write_images
 from dcheckpoint.storage import Store
+from dcheckpoint.storage.room import is_disk_full
+
+_NAMED_NANS = 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,16 @@ class Snapshot:
     """On the first rank."""
 
 
+class _Outcome(msgspec.Struct, array_like=True):
+    """What a rank tells the first one when it has tried to write its files."""
+
+    written: list[commit.Written] = []
+    nan: list[str] = []
+    """Some of the weights in them that hold NaN."""
+    disk_full: str = ""
+    """The error, if there was no room for them."""
+
+
 @dataclass
 class Job:
     operation: Operation
@@ -54,6 +69,8 @@ class Job:
     _entries: list[Values] = field(default_factory=list)
     _tables: Tables = field(default_factory=Tables)
     _total: int = 0
+    _manifest: Manifest | None = None
+    _nan: set[str] = field(default_factory=set)
 
     def finish(self, snapshot: Snapshot, confirm: Callable[[], None] = lambda: None) -> SaveReport:
         """Write and commit, inside a block of the operation. `confirm` runs in between, and may refuse."""
@@ -65,26 +82,30 @@ class Job:
         plain = value_files(self.values, writes, operation.ranks.rank, self.cap)
         files = [*snapshot.files, *plain]
         sources = [*snapshot.sources, *(partial(fill_values, file) for file in plain)]
-        images = [
-            Image(file.file.name(operation.id), file.file.size, file.header, source, file.file.block)
-            for file, source in zip(files, sources, strict=True)
-        ]
-        built: list[Manifest] = []
+        images = [self._image(file, source) for file, source in zip(files, sources, strict=True)]
         with Progress(operation.label, self._total, shown=operation.leads) as progress:
             operation.on_progress = progress.reach
-            try:
-                entries = self._write([file.file for file in files], images, snapshot.gpu)
-                confirm()
-                written = [(entry, file.first, file.last) for entry, file in zip(entries, files, strict=True)]
-                operation.agree(
-                    written, lambda each: built.append(self._check(snapshot, each)), (list[commit.Written], None)
-                )
-            except BaseException:
-                commit.discard(store, [image.name for image in images])
-                raise
-            # From here on only the first rank can know whether the files are a checkpoint's.
-            progress.total = operation.agree(None, lambda _: self._commit(built[0]), (None, int), last=True)
-        return SaveReport(store.url, progress.total, time.perf_counter() - self.started, operation.id)
+            total = None
+            while total is None:  # a second time only if the disk was full, and the hooks have made room
+                try:
+                    outcome = self._try_write(files, images, snapshot.gpu)
+                    confirm()
+                    whole = operation.agree(outcome, partial(self._check, snapshot), (_Outcome, bool))
+                except BaseException:
+                    commit.discard(store, [image.name for image in images])
+                    raise
+                if whole:
+                    # From here on only the first rank can know whether the files are a checkpoint's.
+                    total = operation.agree(None, lambda _: self._commit(), (None, int), last=True)
+                else:
+                    commit.discard(store, [image.name for image in images])
+                    operation.meet()
+            progress.total = total
+        return SaveReport(store.url, total, time.perf_counter() - self.started, operation.id)
+
+    def _image(self, file: FilePlan, source: Fill | tuple[Buffer, int]) -> Image:
+        inspect = partial(find_nan, file, self._nan) if self.hooks.looks_for_nan and file.weight_runs else None
+        return Image(file.file.name(self.operation.id), file.file.size, file.header, source, file.file.block, inspect)
 
     def _prepare(
         self, plan: Plan | None, messages: list[tuple[list[Claim], int]], lists: dict[int, list[str]]
@@ -97,6 +118,16 @@ class Job:
         self._tables.rank_lists = dict(plan.tables.rank_lists)
         self._entries, writes = plan_values([claims for claims, _ in messages], lists, self.values, self._tables)
         return writes
+
+    def _try_write(self, files: list[FilePlan], images: list[Image], gpu: torch.device | None) -> _Outcome:
+        try:
+            entries = self._write([file.file for file in files], images, gpu)
+        except StorageError as error:
+            if not is_disk_full(error):
+                raise
+            return _Outcome(disk_full=str(error))
+        written = [(entry, file.first, file.last) for entry, file in zip(entries, files, strict=True)]
+        return _Outcome(written, sorted(self._nan)[:_NAMED_NANS])
 
     def _write(self, files: list[File], images: list[Image], gpu: torch.device | None) -> list[File]:
         hashes: dict[int, str] = {}
@@ -111,29 +142,38 @@ class Job:
             hashes.update(zip(rest, found, strict=True))
         return [msgspec.structs.replace(file, hash=hashes[index]) for index, file in enumerate(files)]
 
-    def _check(self, snapshot: Snapshot, written: list[list[commit.Written]]) -> Manifest:
+    def _check(self, snapshot: Snapshot, outcomes: list[_Outcome]) -> bool:
+        """Make the manifest. Gives False if the ranks are to write again."""
+        if full := [rank for rank, outcome in enumerate(outcomes) if outcome.disk_full]:
+            if self.hooks.make_room():
+                return False
+            who = f"{self.operation.ranks.name(full)}: " if len(outcomes) > 1 else ""
+            raise StorageError(who + outcomes[full[0]].disk_full)
         plan = snapshot.plan
         assert plan is not None
-        manifest = Manifest(
-            self.operation.id,
-            len(written),
-            plan.tensors,
-            self._entries,
-            plan.aliases,
-            list(plan.tables.tilings),
-            [list(ranks) for ranks in self._tables.rank_lists],
-            commit.numbered([file for own in written for file in own], plan.tensors),
-            self.hooks.notes(),
+        nan = sorted({name for outcome in outcomes for name in outcome.nan})[:_NAMED_NANS]
+        self._manifest = Manifest(
+            id=self.operation.id,
+            world_size=len(outcomes),
+            tensors=plan.tensors,
+            values=self._entries,
+            aliases=plan.aliases,
+            tilings=list(plan.tables.tilings),
+            rank_lists=[list(ranks) for ranks in self._tables.rank_lists],
+            files=commit.numbered([file for outcome in outcomes for file in outcome.written], plan.tensors),
+            notes=self.hooks.notes() | ({NAN: nan} if nan else {}),
         )
-        commit.check_visible(self.store, manifest)
-        return manifest
+        commit.check_visible(self.store, self._manifest)
+        return True
 
-    def _commit(self, manifest: Manifest) -> int:
+    def _commit(self) -> int:
+        manifest = self._manifest
+        assert manifest is not None
         try:
             self.hooks.before_commit(manifest)
         except Exception:
             commit.discard(self.store, [file.name(manifest.id) for file in manifest.files])
             raise
-        commit.commit(self.store, manifest, self.overwrite)
+        commit.commit(self.store, manifest, self.overwrite, self.hooks.make_room)
         self.hooks.after_commit(manifest)
         return manifest.size

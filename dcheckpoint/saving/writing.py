@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from dcheckpoint.errors import CheckpointError
-from dcheckpoint.formats.native_file import checked_size, checksums, content_hash
+from dcheckpoint.formats.checksums import checked_size, checksums, content_hash
 from dcheckpoint.memory import Buffer
 from dcheckpoint.sizes import MIB, round_up
 from dcheckpoint.storage import ALIGNMENT, Store, Writer
@@ -32,6 +32,8 @@ class Image:
     header: bytes
     source: Fill | tuple[Buffer, int]
     block: int = 0
+    inspect: Callable[[memoryview, int], None] | None = None
+    """Is shown each part's bytes and their offset in the file, on the thread that writes them."""
 
     @property
     def body(self) -> int:
@@ -56,6 +58,8 @@ class _File:
         view[start + shift : start + shift + len(header)] = header
         if callable(image.source) and start + len(header) < end:
             image.source(buffer, shift, start + len(header), end)
+        if image.inspect:
+            image.inspect(view[start + shift : max(start, end) + shift], start)
         if image.block:
             sums = checksums(view[start + shift : max(start, end) + shift], image.block)
             with self.changed:

@@ -165,6 +165,10 @@ class Store(ABC):
         """What all the names of this folder have in common, as far as that is known without a request."""
         return self.url
 
+    def bytes_sent(self) -> int:
+        """How many bytes this store's connections have sent so far. It shows that a slow upload is still alive."""
+        return 0
+
     def where(self, name: str) -> str:
         """The address of a file, for a message."""
         return f"{self.url.rstrip('/')}/{name}"

@@ -109,8 +109,13 @@ class LocalReader(Reader):
 
     def read_into(self, buffer: memoryview, offset: int, count: int) -> None:
         with posix.explained("read", self._path):
-            if count and (offset + count > self.size or not self._file.transfer(os.preadv, buffer, offset, count)):
-                raise cut_short(self._path, offset + count)
+            try:
+                if count and (offset + count > self.size or not self._file.transfer(os.preadv, buffer, offset, count)):
+                    raise cut_short(self._path, offset + count)
+            except OSError as error:
+                if error.errno != errno.ESTALE:  # how NFS says that another machine has deleted the file
+                    raise
+                raise not_found(self._path) from None
 
     def close(self) -> None:
         with posix.explained("close", self._path):

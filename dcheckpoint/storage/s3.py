@@ -51,6 +51,9 @@ class S3Store(Store):
     def _call(self, action: str, method: str, **params: Any) -> dict[str, Any]:
         return self._client.call(f"{action} {self.url}", method, Bucket=self._bucket, **params)
 
+    def bytes_sent(self) -> int:
+        return self._client.bytes_sent
+
     def part_size(self, size: int) -> int:
         return part_size_for(size, 16 * MIB)
 

@@ -46,6 +46,10 @@ class Client:
         self._looked_up_at = 0.0
         self._process = os.getpid()
         self._answered = self._has_worked = False
+        self.bytes_sent = 0
+
+    def count_sent(self, count: int) -> None:
+        self.bytes_sent += count
 
     @property
     def extras(self) -> dict[str, Any]:

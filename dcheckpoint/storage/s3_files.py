@@ -37,7 +37,7 @@ class Object:
         return self.client.call(f"{action} {self.where}", method, Bucket=self.bucket, Key=self.key, **params)
 
     def send(self, method: str, data: memoryview, **params: Any) -> dict[str, Any]:
-        with Body(data) as body:
+        with Body(data, self.client.count_sent) as body:
             return self.call("write", method, Body=body, **params)
 
 

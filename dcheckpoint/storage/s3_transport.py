@@ -30,8 +30,8 @@ _CALLER: contextvars.ContextVar[queue.SimpleQueue[Any]] = contextvars.ContextVar
 class Body(io.RawIOBase):
     """A buffer as the seekable file that botocore asks for."""
 
-    def __init__(self, view: memoryview) -> None:
-        self.view = view
+    def __init__(self, view: memoryview, on_sent: Callable[[int], object]) -> None:
+        self.view, self._on_sent = view, on_sent
         self.was_sent = False
         self._position = 0
 
@@ -52,7 +52,9 @@ class Body(io.RawIOBase):
         return len(piece)
 
     def slices(self) -> Iterator[memoryview]:
-        return (self.view[start : start + _SLICE] for start in range(0, len(self.view), _SLICE))
+        for start in range(0, len(self.view), _SLICE):
+            yield self.view[start : start + _SLICE]
+            self._on_sent(min(_SLICE, len(self.view) - start))
 
     def close(self) -> None:
         """Let go of the buffer, however long botocore keeps the request."""

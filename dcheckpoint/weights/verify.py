@@ -8,14 +8,13 @@ from typing import Any
 import torch
 
 from dcheckpoint.errors import DamagedError, NotFoundError
+from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import Boxed, Catalog
+from dcheckpoint.formats.checksums import check_file
 from dcheckpoint.formats.detect import open_catalog
-from dcheckpoint.formats.native_file import NativeFile, reread_manifest
 from dcheckpoint.progress import Progress
 from dcheckpoint.reading import Request, read
-from dcheckpoint.reading.fetch import fetch
-from dcheckpoint.reading.runs import Run
 from dcheckpoint.sharding.box import Box, cover_fault, slabs
 from dcheckpoint.sizes import MIB
 from dcheckpoint.storage import Store, open_store
@@ -58,23 +57,13 @@ def verify(path: str | os.PathLike[str] | Store, *, storage_options: Mapping[str
     if catalog.format != native.FORMAT:
         attempt(_read_all, catalog)
         return Verdict(problems)
-    manifest = reread_manifest(catalog.store, catalog.identity)
+    manifest = manifests.reread(catalog.store, catalog.identity)
     with Progress(f"verify {store.url}", manifest.size) as progress:
         for entry in manifest.files:
-            attempt(check_file, NativeFile(catalog.store, entry, manifest.id), progress.add)
+            attempt(check_file, catalog.store, entry, manifest.id, progress.add)
     if not problems:
         attempt(_check_entries, catalog)
     return Verdict(problems)
-
-
-def check_file(file: NativeFile, progress: Callable[[int], object] = lambda count: None) -> None:
-    """Raise `DamagedError` unless every byte is as the manifest says, or `NotFoundError` if the save is gone."""
-    found = file.store.stat(file.name)
-    if found is not None and found.size != file.entry.size:
-        raise DamagedError(f"{file.url} has {found.size} bytes, and should have {file.entry.size}")
-    file.load()
-    step = file.store.read_size
-    fetch([Run(file, at, min(at + step, file.size), []) for at in range(0, file.size, step)], progress)
 
 
 def _check_entries(catalog: Catalog) -> None:
