@@ -8,6 +8,7 @@ from dcheckpoint.errors import CheckpointError
 if TYPE_CHECKING:
     from dcheckpoint.exporting.export import export
     from dcheckpoint.loading import load
+    from dcheckpoint.manager.following import follow
     from dcheckpoint.manager.manager import CheckpointManager
     from dcheckpoint.manager.workers import worker_init
     from dcheckpoint.saving import Saver, async_save, save
@@ -32,6 +33,7 @@ _HOMES = {
     "async_save": "saving",
     "expert_table": "weights.experts",
     "export": "exporting.export",
+    "follow": "manager.following",
     "load": "loading",
     "open": "weights.checkpoint",
     "save": "saving",
@@ -53,6 +55,7 @@ __all__ = [
     "async_save",
     "expert_table",
     "export",
+    "follow",
     "load",
     "open",
     "save",

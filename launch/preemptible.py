@@ -38,7 +38,7 @@ def main() -> None:
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": dc.RNG()}
     with dc.CheckpointManager(
         options.root,
-        every=int(options.every) if options.every.isdigit() else options.every,
+        every=options.every,
         keep_last=2,
         keep_best=("loss", "min"),
         archive=options.archive,

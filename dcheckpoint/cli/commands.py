@@ -137,11 +137,12 @@ def inspect(
 @_STEP
 def verify(path: str, step: int | None, options: Options, as_json: bool) -> None:
     """Read every byte, and report any damage."""
-    store = runs.resolve(path, step, options)
-    from dcheckpoint.weights.verify import verify
+    store, skipped = runs.find_step(path, step, options)
+    from dcheckpoint.weights.verify import Verdict, verify
 
-    verdict = verify(store)
-    summary = f"ok: {store.url}" if verdict.ok else f"{counted(len(verdict.problems), 'problem')} in {store.url}"
+    verdict = Verdict([f"passing over {problem}" for problem in skipped] + verify(store).problems)
+    where = store.parent()[0].url if skipped else store.url
+    summary = f"ok: {store.url}" if verdict.ok else f"{counted(len(verdict.problems), 'problem')} in {where}"
     show({"path": store.url, "ok": verdict.ok, "problems": verdict.problems}, [*verdict.problems, summary], as_json)
     if not verdict.ok:
         raise click.exceptions.Exit(Exit.FINDINGS)
@@ -211,22 +212,24 @@ def copy(src: str, dst: str, step: int | None, overwrite: bool, options: Options
     callback=lambda ctx, option, given: parse_best(given),
     help="Keep the best N steps by a metric.",
 )
+@click.option("--drop-owed", is_flag=True, help="Do not keep steps only because the archive has yet to get them.")
 @click.option("--dry-run", is_flag=True, help="Only say what would be removed.")
 def prune(
     root: str,
     keep_last: int | None,
     keep_every: int | None,
     keep_best: Best | None,
+    drop_owed: bool,
     dry_run: bool,
     options: Options,
     as_json: bool,
 ) -> None:
     """Remove a run's old steps, and the debris of dead saves.
 
-    A step stays if any rule keeps it. The newest always stays, and so do those that are still owed to the
-    archive. With no rule, only debris goes.
+    A step stays if any rule keeps it. The newest always stays, and so do the newest good one, which is read
+    and checked first, and those that are still owed to the archive. With no rule, only debris goes.
     """
-    report = runs.pruning(open_store(root, options), Policy(keep_last, keep_every, keep_best), dry_run)
+    report = runs.pruning(open_store(root, options), Policy(keep_last, keep_every, keep_best), dry_run, drop_owed)
     show(report, runs.pruning_lines(report), as_json)
 
 

@@ -5,24 +5,32 @@ Beside the steps is the journal: small files whose names say what else a reader 
 listings describe a run of any length.
 """
 
-import contextlib
 import enum
+import math
 import re
+import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from dcheckpoint.errors import CheckpointError, DamagedError, ExistsError
+from dcheckpoint.errors import CheckpointError, DamagedError, ExistsError, NotFoundError
 from dcheckpoint.formats.manifest import JOURNAL
-from dcheckpoint.manager.policy import Policy
+from dcheckpoint.manager.policy import Metrics, Policy
+from dcheckpoint.progress import log
 from dcheckpoint.sizes import MIB
-from dcheckpoint.storage import Store
+from dcheckpoint.storage import Store, removal
 
 _ORDER = r"([0-9]{1,18})\.([0-9]{1,18})-([0-9a-f]{6})"
 _STEP = re.compile(rf"step-([0-9]{{8,19}})-{_ORDER}")
 _CLAIM = re.compile(r"epoch-([1-9][0-9]{0,17})")
 _LINE = re.compile(rf"{_CLAIM.pattern}-([0-9a-f]{{6}})-from-([0-9]{{1,19}})(?:-after-{_ORDER})?")
+_METRICS = re.compile(r"metrics-([1-9][0-9]{0,17})")
+
+_RIVAL_SECONDS = 5.0
+"""How long a job waits for a rival to withdraw a claim that both made at the same moment."""
+
+T = TypeVar("T")
 
 
 class Order(NamedTuple):
@@ -42,6 +50,8 @@ class Step:
     order: Order
     abandoned: bool = field(default=False, compare=False)
     """Whether a rollback, or a later save of the same step, left it off the run's current line."""
+    replaced: bool = field(default=False, compare=False)
+    """Whether it is abandoned only because the same step was saved again."""
 
     @property
     def folder(self) -> str:
@@ -69,7 +79,9 @@ class Mark(enum.StrEnum):
     DONE = "done"
     """The manifest was written. A step without this mark is committed too, if it has its manifest."""
     ARCHIVED = "archived"
-    """The step is no longer owed to the archive."""
+    """The archive has the step."""
+    WAIVED = "waived"
+    """The archive lacks the step and is not owed it: its own rules have dropped it, or it is too damaged to copy."""
     GONE = "gone"
     """The step was removed, and its folder stays for other people's files."""
 
@@ -77,12 +89,14 @@ class Mark(enum.StrEnum):
         return f"{step.folder}.{self}"
 
 
-class Claim(msgspec.Struct, frozen=True):
+class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
     """What the job that holds an epoch says about itself."""
 
     job: str
     archive: str | None = None
     archive_policy: Policy | None = None
+    owed_until: int | None = None
+    """Set by a job that has no archive itself: the last step that an earlier job still owes to `archive`."""
 
 
 class SupersededError(CheckpointError):
@@ -98,6 +112,16 @@ class Journal:
     claims: set[int] = field(default_factory=set)
     lines: set[Line] = field(default_factory=set)
     marks: dict[Mark, set[Step]] = field(default_factory=lambda: {mark: set() for mark in Mark})
+    metrics: dict[Step, list[int]] = field(default_factory=dict)
+    """For each step that got metrics after it was saved, the numbers of their files. The highest counts."""
+
+    def revision(self, step: Step) -> int:
+        """The number of the step's latest file of metrics, or 0 if its manifest has them all."""
+        return max(self.metrics.get(step, ()), default=0)
+
+    def rivals(self, line: Line) -> list[str]:
+        """The other jobs that say they hold the epoch of `line`."""
+        return [other.job for other in self.lines if other.epoch == line.epoch and other.job != line.job]
 
     @property
     def epoch(self) -> int:
@@ -114,12 +138,18 @@ def claim_name(epoch: int) -> str:
     return f"epoch-{epoch}"
 
 
+def metrics_name(step: Step, revision: int) -> str:
+    return f"{step.folder}.metrics-{revision}"
+
+
 def read(root: Store) -> Journal:
     journal = Journal()
     for entry in root.child(JOURNAL).list():
         folder, _, mark = entry.name.rpartition(".")
         if mark in journal.marks and (step := parse_folder(folder)):
             journal.marks[Mark(mark)].add(step)
+        elif (match := _METRICS.fullmatch(mark)) and (step := parse_folder(folder)):
+            journal.metrics.setdefault(step, []).append(int(match[1]))
         elif match := _CLAIM.fullmatch(entry.name):
             journal.claims.add(int(match[1]))
         elif match := _LINE.fullmatch(entry.name):
@@ -134,23 +164,53 @@ def write(root: Store, name: str) -> None:
 
 
 def erase(root: Store, names: list[str]) -> None:
-    if names:
-        root.child(JOURNAL).delete(names)
+    removal.remove(root, names, JOURNAL)
 
 
-def take(root: Store, epoch: int, claim: Claim) -> None:
-    """Claim an epoch, or raise `SupersededError`. A job may claim its own epoch again."""
-    with contextlib.suppress(ExistsError):
-        return root.child(JOURNAL).put(claim_name(epoch), msgspec.json.encode(claim), exclusive=True)
-    raise SupersededError(root)
+def write_metrics(root: Store, step: Step, revision: int, metrics: Metrics) -> None:
+    root.child(JOURNAL).put(metrics_name(step, revision), msgspec.json.encode(dict(metrics)))
+
+
+def read_metrics(root: Store, step: Step, revision: int) -> Metrics:
+    found = _read_json(root, metrics_name(step, revision), dict[str, float | None])
+    return {name: math.nan if value is None else value for name, value in found.items()}
+
+
+def take(root: Store, journal: Journal, line: Line, claim: Claim) -> None:
+    """Claim the epoch of `line` and record the line, or raise `SupersededError`. A job may do so again.
+
+    An exclusive create decides between two jobs. Some servers ignore that it is exclusive, so each job also looks for
+    the other's line after it has written its own. At most one of them can then see none.
+    """
+    if journal.rivals(line):
+        raise SupersededError(root)
+    try:
+        root.child(JOURNAL).put(claim_name(line.epoch), msgspec.json.encode(claim), exclusive=True)
+    except ExistsError:
+        raise SupersededError(root) from None
+    write(root, line.name)
+    deadline = time.monotonic() + _RIVAL_SECONDS
+    while rivals := read(root).rivals(line):
+        # If each has seen the other, the job with the lesser id waits for the other one to withdraw.
+        if min(rivals) < line.job or time.monotonic() > deadline:
+            erase(root, [line.name])
+            raise SupersededError(root)
+        time.sleep(0.1)
 
 
 def read_claim(root: Store, journal: Journal) -> Claim | None:
-    """The claim of the job that saved here last."""
-    if not journal.claims:
-        return None
-    folder, name = root.child(JOURNAL), claim_name(max(journal.claims))
+    """The claim of the job that saved here last, or if that is damaged, of the one before."""
+    for epoch in sorted(journal.claims, reverse=True):
+        try:
+            return _read_json(root, claim_name(epoch), Claim)
+        except (DamagedError, NotFoundError) as error:
+            log.warning("Going by an earlier job's record of the archive: %s", error)
+    return None
+
+
+def _read_json(root: Store, name: str, kind: type[T]) -> T:
+    folder = root.child(JOURNAL)
     try:
-        return msgspec.json.decode(folder.read(name, MIB).decode("utf-8-sig"), type=Claim)
+        return msgspec.json.decode(folder.read(name, MIB).decode("utf-8-sig"), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedError(f"{folder.where(name)} is damaged: {error}") from error

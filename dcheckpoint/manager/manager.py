@@ -5,26 +5,31 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from dcheckpoint.errors import CheckpointError, NotFoundError
-from dcheckpoint.loading import load
-from dcheckpoint.manager import restoring
-from dcheckpoint.manager.alarms import Alarm, Alarms
-from dcheckpoint.manager.archive import Archiver
+from dcheckpoint.loading import Attempts
+from dcheckpoint.manager import restoring, workers  # noqa: F401 (importing `workers` shields a fork server)
+from dcheckpoint.manager.alarms import Alarms
+from dcheckpoint.manager.archive import Archiver, SamePlaceError
 from dcheckpoint.manager.arguments import parse_every, parse_metrics, parse_step
-from dcheckpoint.manager.closing import PATIENCE, close_together
+from dcheckpoint.manager.closing import PATIENCE, close_together, wait_for_archive
 from dcheckpoint.manager.committing import Keeper, StepHooks
-from dcheckpoint.manager.journal import Claim, Step
-from dcheckpoint.manager.policy import Best, Metrics, Policy, check_count
+from dcheckpoint.manager.events import Event, Events
+from dcheckpoint.manager.flight import Flight
+from dcheckpoint.manager.journal import Claim
+from dcheckpoint.manager.policy import Best, Policy, check_count
 from dcheckpoint.manager.position import Position, start_afresh
-from dcheckpoint.manager.preemption import SignalHandler
+from dcheckpoint.manager.preemption import SignalHandlers, parse_signals
 from dcheckpoint.manager.restoring import RestoreReport
 from dcheckpoint.manager.reuse import Offers
-from dcheckpoint.manager.steps import find, list_steps
+from dcheckpoint.manager.schedule import Action, Schedule
+from dcheckpoint.manager.steps import find, list_steps, survey
 from dcheckpoint.progress import log
 from dcheckpoint.ranks import Ranks
 from dcheckpoint.saving import Saver
@@ -64,6 +69,8 @@ class CheckpointManager:
         timeout: float | None = None,
         storage_options: Mapping[str, Any] | None = None,
         archive_storage_options: Mapping[str, Any] | None = None,
+        signals: str | int | Iterable[str | int] = ("SIGTERM", "SIGUSR1"),
+        on_event: Callable[[Event], object] | None = None,
     ) -> None:
         self.preempted = False
         """Whether the job was told to end. It turns true in the same call on all ranks."""
@@ -79,7 +86,10 @@ class CheckpointManager:
         )
         self._ranks = ranks = self._saver.ranks
         self._load_options: dict[str, Any] = {"layout": layout, "group": ranks.group, "timeout": timeout}
-        self._every, period = parse_every(every)
+        steps, period = parse_every(every)
+        taken = parse_signals(signals)
+        if on_event is not None and not callable(on_event):
+            raise CheckpointError(f"on_event must be a function that takes an event, not a {type(on_event).__name__}")
         policy = Policy(keep_last, keep_every, None if keep_best is None else Best.of(keep_best))
         check_count("archive_keep_last", archive_keep_last, optional=True)
         archive_policy = replace(policy, keep_last=archive_keep_last) if archive_keep_last else Policy()
@@ -89,116 +99,128 @@ class CheckpointManager:
         if archive is not None:
             self._places.append(open_store(archive, archive_storage_options, ranks.storage_timeout))
             self._archive_at_a_glance = open_store(archive, archive_storage_options, _GLANCE)
-            if self._places[1].url == self._root.url:
-                raise CheckpointError(f"The archive must be another place than the root, {self._root.url}")
+            if self._places[1].identity() == self._root.identity():
+                raise SamePlaceError(self._root, self._places[1])
         elif archive_keep_last or archive_storage_options:
             raise CheckpointError("archive_keep_last and archive_storage_options need an archive")
 
         urls = " archived to ".join(place.url for place in self._places)
-        with ranks.begin(f"the manager of {urls} with every={self._every or period}") as operation:
+        with ranks.begin(f"the manager of {urls} with every={steps or period}") as operation:
             operation.meet(last=True)
         self._job = job = operation.id[:6]
         self._alarms = alarms = Alarms(Ranks(ranks.group, timeout, f"alarms/{job}"), period)
+        alarms.guard(ranks)
+        self._schedule = Schedule(ranks, alarms, steps)
+        self._events = events = Events(on_event if ranks.rank == 0 else None)
         claim = Claim(job) if archive is None else Claim(job, self._places[1].url, archive_policy)
-        self._keeper = Keeper(self._root, claim, policy, ranks.timeout, lambda: alarms.signalled)
+        self._keeper = Keeper(self._root, claim, policy, ranks.timeout, lambda: alarms.signalled, events.emit)
         self._offers = Offers(ranks, job, self._root)
         self._archiver = None
         if archive is not None:
             crew = Ranks(ranks.group, timeout, f"archive/{job}")
-            self._archiver = Archiver(crew, self._keeper, self._places[1], archive_policy)
+            self._archiver = Archiver(crew, self._keeper, self._places[1], archive_policy, events.emit)
         self._position: Position | None = None
-        self._flight: tuple[concurrent.futures.Future[Any], Step, Metrics] | None = None
-        self._previous: int | None = None
+        self._flight: Flight | None = None
         self._serials = itertools.count(1)
-        self._closed = False
-        self._handler = SignalHandler(alarms.signal)
+        self._closed = self._catches_up = self._has_waited_for_archive = False
+        self._process = os.getpid()
+        self._handlers = SignalHandlers(alarms.signal, taken)
         self._cancel_exit = before_exit(self._at_exit)
 
     def restore(self, state: Any, step: int | None = None, **load_options: Any) -> int | None:
-        """Load the newest sound step, or roll back to `step`, and give its number.
+        """Load the newest good step into `state`, or roll back to `step`, and give its number.
 
-        None means that nothing was ever committed. `load_options` are those of `load`. Nothing is
-        written: the steps that a rollback abandons stay the newest until the next save commits.
+        Steps that are damaged or hold NaN are passed over, and listed in `report.skipped`. None means that the root
+        holds no run. `load_options` are those of `load`. Nothing is written: the steps that a rollback abandons stay
+        the newest until the next save commits.
         """
-        self._check_open()
+        self._check_usable()
         number = None if step is None else parse_step(step)
-        self.wait()
+        self._finish_flight()
         # After a failure the state may be half loaded, and must not be saved over the run.
         self._position = self.report = None
-        options = self._load_options | load_options
-        choice, self.report = restoring.restore(
-            self._ranks, self._places, number, lambda folder: load(state, folder, **options)
-        )
-        self._position, self._previous = Position(choice.epoch, choice.step), self.report.step
-        self._keeper.resume(choice.epoch, restored=True)
+        started, attempts = time.perf_counter(), Attempts(state, **self._load_options | load_options)
+        try:
+            choice, report = restoring.restore(self._ranks, self._places, number, attempts)
+        except CheckpointError as error:
+            self._tell(Event("failed", number, error=str(error)))
+            raise
+        in_root = choice.place == 0
+        self._position = Position(choice.epoch, choice.step, None, choice.metrics, choice.revision if in_root else None)
+        self.report, self._schedule.previous = report, report.step
+        self._keeper.resume(choice.epoch, restored=True, step=choice.step if in_root else None)
         self._alarms.restart_timer()
-        if self._archiver and choice.step:
-            self._archiver.wake(choice.damaged)
-        return self.report.step
+        if self._archiver:
+            self._archiver.skip(choice.damaged)
+            self._catches_up = choice.step is not None
+        if report.tier:
+            seconds = time.perf_counter() - started
+            self._tell(Event("restored", report.step, report.tier, choice.size, seconds, seconds))
+        return report.step
 
     def save(self, step: int, state: Any, metrics: Mapping[str, Any] | None = None, force: bool = False) -> bool:
-        """Save `state` as `step` if that is due, and give whether it was. Returns after the snapshot.
+        """Save `state` as `step` if that is due or `force` is set, and give whether it was. Returns after the snapshot.
 
-        If the job has been told to end, this returns when the step is durable, with `preempted` set.
+        `metrics` are for `keep_best`. They may also come in a second call, for the step that was just saved. If the job
+        has been told to end, this returns when the step is durable and archived, with `preempted` set.
         """
-        self._check_open()
-        step, every, previous = parse_step(step), self._every, self._previous
-        alarms = self._alarms.ring()
-        self._previous = step
-        due = every is not None and (
-            (step % every == 0 and (step != previous or not self._has_saved(step)))
-            or (previous is not None and step // every > previous // every)
-        )
-        if Alarm.SIGNAL in alarms:
-            self.preempted = True
-            try:
-                self.wait()
-            finally:  # an earlier save's failure is all the more reason for this one
-                self._start(step, state, metrics, blocking=True)
-                self.wait()
+        self._check_usable()
+        called, step = time.perf_counter(), parse_step(step)
+        self._handlers.install()
+        if self._catches_up and self._archiver:
+            self._catches_up = False
+            self._archiver.wake()
+        action = self._schedule.decide(step, state, force, self._has_saved(step))
+        if action is Action.SAVE_AND_STOP:
+            self._save_and_stop(step, state, metrics, called)
             return True
-        if due or force or Alarm.TIMER in alarms:
+        if action is Action.SAVE:
             try:
-                self.wait()
-                self._start(step, state, metrics, blocking=False)
+                self._make_way(step)
+                self._start(step, state, metrics, called, blocking=False)
             finally:
                 self._alarms.restart_timer()
             return True
-        if Alarm.FAILURE in alarms:
-            self.wait()
+        if action is Action.RAISE_FAILURE:
+            self._finish_flight()
+        if metrics is not None:
+            self._amend(step, metrics)
         return False
+
+    def request_stop(self) -> None:
+        """Have all ranks save one more step and set `preempted`, as a signal does. Any rank or thread may call this."""
+        self._alarms.signal()
 
     def wait(self) -> None:
         """Wait until the save in flight is durable and old steps are pruned, or raise its failure."""
-        if self._flight is None:
-            return
-        future, step, metrics = self._flight
-        concurrent.futures.wait([future])
-        self._flight = None
-        future.result()
-        assert self._position
-        self._position.base, self._position.metrics = step, metrics
+        self._check_process()
+        try:
+            self._finish_flight()
+        except CheckpointError:
+            self._events.flush(self._ranks.timeout)
+            raise
+        self._events.flush(self._ranks.timeout)
 
     def steps(self) -> list[int]:
         """The committed steps in the root, oldest first, without those that a rollback abandoned."""
-        return [step.step for step in list_steps(self._root) if not step.abandoned]
+        return [step.step for step in survey(self._root).live]
 
     def path(self, step: int) -> str:
         """The checkpoint folder of a step: in the root, or else in the archive. Waits if it is being saved."""
-        number = parse_step(step)
-        if self._flight and self._flight[1].step == number:
-            concurrent.futures.wait([self._flight[0]])
+        number, flight = parse_step(step), self._flight
+        if flight and flight.step.step == number:
+            concurrent.futures.wait([flight.future])
         for place in self._places:
             if found := find(list_steps(place), number):
                 return place.child(found.folder).url
         raise NotFoundError(f"{self._root.url} has no step {number}: it was never saved, or has been pruned")
 
     def close(self) -> None:
-        """Finish the save in flight and, unless preempted, give the archive up to `timeout` to catch up.
+        """Finish the save in flight, and wait for the archive for as long as it makes progress.
 
         Raises that save's failure, or a `StorageError` that names the steps which the archive lacks.
         """
-        self._close(together=True)
+        self._close(failure=None)
 
     def __enter__(self) -> Self:
         return self
@@ -207,68 +229,129 @@ class CheckpointManager:
         if error is None or (isinstance(error, SystemExit) and not error.code):
             return self.close()
         try:
-            self._close(together=False)  # the other ranks may be anywhere
+            self._close(error)
         except CheckpointError as failure:
             log.error("The last save failed too: %s", failure)
         return None
 
     def _at_exit(self) -> None:
-        self._close(together=self._archiver is not None and not hasattr(sys, "last_value"))
+        failure = getattr(sys, "last_value", None)
+        self._close(failure, together=self._archiver is not None)
 
-    def _close(self, together: bool) -> None:
-        if self._closed:
+    def _close(self, failure: BaseException | None, together: bool = True) -> None:
+        """After a `failure` this rank leaves alone, since the others may be anywhere."""
+        if self._closed or self._process != os.getpid():
             return
         self._closed = True
         self._cancel_exit()
+        together = together and failure is None
         with contextlib.ExitStack() as stack:
+            stack.callback(self._events.close, self._ranks.timeout if together else PATIENCE)
             stack.callback(self._saver.close)
-            stack.callback(self._handler.close)
+            stack.callback(self._handlers.close)
             stack.callback(self._alarms.close, PATIENCE)
             if self._archiver:
                 stack.callback(self._archiver.close, 0 if together else PATIENCE)
-            stack.callback(self.wait)
+            stack.callback(self._finish_flight)
+            if failure is not None:
+                self._alarms.depart(type(failure).__name__)
             if self._flight:
-                concurrent.futures.wait([self._flight[0]])
+                concurrent.futures.wait([self._flight.future])
             if together:
+                parts = self._alarms, self._keeper, self._offers, self._archiver
                 try:
-                    close_together(self._ranks, self._alarms, self._keeper, self._offers, self._archiver)
+                    close_together(self._ranks, *parts, self._has_waited_for_archive)
                 finally:
                     self.preempted |= self._alarms.signalled
 
-    def _check_open(self) -> None:
+    def _check_process(self) -> None:
+        if self._process != os.getpid():
+            raise CheckpointError(
+                f"The manager of {self._root.url} belongs to the process that this one was forked from. Call it there"
+            )
+
+    def _check_usable(self) -> None:
+        self._check_process()
         if self._closed:
             raise CheckpointError(f"The manager of {self._root.url} is closed")
 
+    def _tell(self, event: Event) -> None:
+        self._events.emit(event)
+        self._events.flush(self._ranks.timeout)
+
     def _has_saved(self, number: int) -> bool:
         if self._flight:
-            return self._flight[1].step == number
+            return self._flight.step.step == number
         return self._position is not None and self._position.has_saved(number)
 
-    def _start(self, number: int, state: Any, given: Mapping[str, Any] | None, blocking: bool) -> None:
+    def _make_way(self, number: int) -> None:
+        """Wait for the save in flight, before step `number` is saved."""
+        self._finish_flight()
+
+    def _finish_flight(self) -> None:
+        if (flight := self._flight) is None:
+            return
+        concurrent.futures.wait([flight.future])
+        self._flight = None
+        if error := flight.future.exception():
+            flight.tell_of_failure(error)
+            raise error
+        assert self._position
+        position = self._position
+        position.base, position.metrics, position.revision = flight.step, flight.metrics, flight.revision
+        position.saved = True
+
+    def _save_and_stop(self, number: int, state: Any, metrics: Mapping[str, Any] | None, called: float) -> None:
+        """The root may be a disk that goes with the node, so this step is archived before any other, and at once."""
+        self.preempted = True
+        try:
+            self._make_way(number)
+        finally:  # an earlier save's failure is all the more reason for this one
+            with self._archiver.paused() if self._archiver else contextlib.nullcontext():
+                self._start(number, state, metrics, called, blocking=True)
+                self._finish_flight()
+            if self._archiver:
+                with self._ranks.begin(f"archive step {number}") as operation:
+                    wait_for_archive(operation, self._alarms, self._archiver, last=True)
+                self._has_waited_for_archive = True
+            self._events.flush(PATIENCE)
+
+    def _start(self, number: int, state: Any, given: Mapping[str, Any] | None, called: float, blocking: bool) -> None:
         position = self._position = self._position or self._start_afresh()
         leads, base = self._ranks.rank == 0, position.base
         step, line = position.advance(number, self._job, next(self._serials))
         try:
-            metrics: Metrics = parse_metrics(given)
+            metrics = parse_metrics(given)
         except CheckpointError:
             # In the place of this rank's first message of the save, so that all ranks fail together.
             with self._ranks.begin(f"save step {number}"):
                 raise
         if base and base.step == number:
-            metrics = {**(position.metrics or {}), **metrics}
+            metrics = {**position.metrics, **metrics}
         if leads and base and number < base.step:
             log.warning("Step %d is saved after step %d, which is thereby abandoned", number, base.step)
-        best = self._keeper.retention.policy.keep_best
-        if leads and best and metrics and best.metric not in metrics and step.order.serial == 1:
-            log.warning("keep_best goes by %r, but step %d has only %s", best.metric, number, list(metrics))
-        hooks = StepHooks(self._keeper, self._offers, step, line, metrics)
-        future = self._saver.start(state, self._root.child(step.folder), blocking=blocking, hooks=hooks)
-        self._flight = future, step, metrics
+        flight = Flight(step, metrics, called, self._events.emit)
+        hooks = StepHooks(self._keeper, self._offers, step, line, metrics, flight.tell_of_commit)
+        flight.start(partial(self._saver.start, state, self._root.child(step.folder), blocking=blocking, hooks=hooks))
+        self._flight, self._has_waited_for_archive = flight, False
         if leads:
-            future.add_done_callback(self._tell_of_failure)
+            flight.future.add_done_callback(partial(self._notice_failure, flight))
 
-    def _tell_of_failure(self, future: concurrent.futures.Future[Any]) -> None:
-        if future.exception():
+    def _amend(self, number: int, given: Mapping[str, Any]) -> None:
+        """Add metrics to the step that was saved or restored last, if `number` is that step."""
+        latest = self._flight or self._position
+        step = self._flight.step if self._flight else self._position.base if self._position else None
+        if latest is None or latest.revision is None or step is None or step.step != number:
+            return
+        metrics = {**latest.metrics, **parse_metrics(given)}
+        if repr(metrics) != repr(latest.metrics):  # unlike ==, this takes NaN to be itself
+            latest.metrics, latest.revision = metrics, latest.revision + 1
+            if self._ranks.rank == 0:
+                self._keeper.amend(step, latest.revision, metrics)
+
+    def _notice_failure(self, flight: Flight, future: concurrent.futures.Future[Any]) -> None:
+        if error := future.exception():
+            flight.tell_of_failure(error)
             self._alarms.fail()
 
     def _start_afresh(self) -> Position:

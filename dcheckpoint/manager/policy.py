@@ -29,6 +29,15 @@ class Best:
             raise _bad_best(given)
         return cls(*given)
 
+    def among(self, steps: Sequence[Metrics]) -> list[int]:
+        """The positions of the best steps. One whose metric is missing or not finite is never among them.
+
+        Of equals, the newer wins.
+        """
+        sign = 1 if self.mode == "min" else -1
+        scores = {at: sign * steps[at].get(self.metric, math.nan) for at in reversed(range(len(steps)))}
+        return sorted((at for at in scores if math.isfinite(scores[at])), key=scores.__getitem__)[: self.count]
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -43,21 +52,20 @@ class Policy:
         check_count("keep_every", self.keep_every, optional=True)
 
     def kept(self, steps: Sequence[tuple[int, Metrics]]) -> set[int]:
-        """The positions to keep in `steps`, which are (step, metrics) in commit order.
-
-        A step whose metric is missing or not finite is never among the best. Of equals, the newer wins.
-        """
+        """The positions to keep in `steps`, which are (step, metrics) in commit order."""
         positions = range(len(steps))
         if self == Policy():
             return set(positions)
         kept = set(positions[-(self.keep_last or 1) :])
         if self.keep_every:
-            kept.update(at for at in positions if steps[at][0] % self.keep_every == 0)
-        if best := self.keep_best:
-            sign = 1 if best.mode == "min" else -1
-            scores = {at: sign * steps[at][1].get(best.metric, math.nan) for at in reversed(positions)}
-            ranked = sorted((at for at in scores if math.isfinite(scores[at])), key=scores.__getitem__)
-            kept.update(ranked[: best.count])
+            # Saves by time, or at a stride, seldom hit a multiple. The first step after it then takes its place.
+            firsts: dict[int, int] = {}
+            for at in sorted(positions, key=lambda at: steps[at][0]):
+                if not 0 < steps[at][0] < self.keep_every:
+                    firsts.setdefault(steps[at][0] // self.keep_every, at)
+            kept.update(firsts.values())
+        if self.keep_best:
+            kept.update(self.keep_best.among([metrics for _, metrics in steps]))
         return kept
 
 

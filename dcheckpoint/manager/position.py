@@ -1,7 +1,7 @@
 """Where a job stands in its run. Every rank works this out alike, so naming a step takes no exchange and no I/O."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dcheckpoint.errors import CheckpointError, StorageError
 from dcheckpoint.manager.journal import Line, Order, Step
@@ -18,11 +18,15 @@ class Position:
     base: Step | None = None
     """The step that was restored or committed last."""
     line: Line | None = None
-    metrics: Metrics | None = None
-    """Those of `base`, if this job saved it."""
+    metrics: Metrics = field(default_factory=dict)
+    """Those of `base`."""
+    revision: int | None = 0
+    """How often `base` got more metrics after it was saved. None if it is not in the root."""
+    saved: bool = False
+    """Whether this job saved `base`."""
 
     def has_saved(self, number: int) -> bool:
-        return self.base is not None and self.base.step == number and self.metrics is not None
+        return self.base is not None and self.base.step == number and self.saved
 
     def advance(self, number: int, job: str, serial: int) -> tuple[Step, Line]:
         """The next save's name and line. A step below the last one starts a new line, as a restore does."""

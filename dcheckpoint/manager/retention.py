@@ -1,119 +1,103 @@
-"""Removing old steps and debris. A kill at any point leaves every step either whole or not committed."""
+"""Removing old steps and debris, as `planning.py` has decided.
+
+A kill at any point leaves every step either whole or not committed.
+"""
 
 import itertools
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable
 
 from dcheckpoint.errors import DamagedError, NotFoundError
 from dcheckpoint.formats import manifest as manifests
+from dcheckpoint.formats.checksums import check_file
 from dcheckpoint.manager import journal as journals
 from dcheckpoint.manager import sharing
-from dcheckpoint.manager.journal import Mark, Order, Step
-from dcheckpoint.manager.policy import Best, Metrics, Policy
-from dcheckpoint.manager.steps import Run, metrics_of, survey
-from dcheckpoint.storage import Store
+from dcheckpoint.manager.flaws import Flaw
+from dcheckpoint.manager.journal import Mark, Step
+from dcheckpoint.manager.planning import Plan, Retention
+from dcheckpoint.manager.policy import Policy
+from dcheckpoint.manager.steps import Run, survey, was_pruned
+from dcheckpoint.progress import Progress
+from dcheckpoint.storage import Store, removal
 
-__all__ = ["Best", "Plan", "Policy", "Retention", "check_sizes", "clear", "dead", "prune", "remove"]
-
-
-@dataclass(frozen=True)
-class Plan:
-    kept: list[Step]
-    removed: list[Step]
-    owed: list[Step]
-    """Those of `kept` that the archive does not have yet."""
-    debris: list[Step]
-    """The folders of saves that died."""
+Pruned = Callable[[Step, int, float], object]
+"""Is told of each step that was removed, its bytes, and the seconds that this took."""
 
 
-@dataclass
-class Retention:
-    """One root's rules. It reads a step's metrics once, and only if a rule needs them."""
-
-    policy: Policy
-    archive_policy: Policy | None = None
-    metrics: dict[Step, Metrics] = field(default_factory=dict)
-
-    def select(self, root: Store, policy: Policy, steps: list[Step]) -> list[Step]:
-        if policy.keep_best:
-            self.metrics.update({step: metrics_of(root, step) for step in steps if step not in self.metrics})
-        return [steps[at] for at in sorted(policy.kept([(s.step, self.metrics.get(s, {})) for s in steps]))]
-
-    def wanted(self, run: Run) -> list[Step]:
-        """The steps of `run` that the archive's own retention would keep."""
-        live = [step for step in run.steps if not step.abandoned]
-        return self.select(run.root, self.archive_policy, live) if self.archive_policy else []
-
-    def plan(self, run: Run, spare: Collection[Step] = ()) -> Plan:
-        """An abandoned step takes no live step's place, and stays while the policy would have kept it."""
-        steps = run.steps
-        self.metrics = {step: metrics for step, metrics in self.metrics.items() if step in run.folders}
-        live = [step for step in steps if not step.abandoned]
-        named = set(({step.step: step for step in steps} | {step.step: step for step in live}).values())
-        owed = [step for step in self.wanted(run) if step not in run.journal.marks[Mark.ARCHIVED]]
-        kept = {*owed, *spare, *self.select(run.root, self.policy, live)}
-        kept.update(self.select(run.root, self.policy, [step for step in steps if step in named]))
-        return Plan([s for s in steps if s in kept], [s for s in steps if s not in kept], owed, dead(run))
-
-
-def prune(root: Store, policy: Policy, *, dry_run: bool = False) -> Plan:
+def prune(root: Store, policy: Policy, *, dry_run: bool = False, keep_owed: bool = True) -> Plan:
     """Remove the steps that `policy` does not keep, and the debris of dead saves.
 
-    This is safe beside a running job: it touches no save in flight and no step that is owed to the
-    archive. It refuses if the newest step lacks a file, since the older ones are then all there is.
+    This is safe beside a running job: it touches no save in flight and, with `keep_owed`, no step that is owed to the
+    archive. It first reads all of the newest good step, and refuses if that is damaged.
     """
     run = survey(root)
-    claim = journals.read_claim(root, run.journal)
-    plan = Retention(policy, claim.archive_policy if claim else None).plan(run)
-    if plan.removed:
-        newest = next((step for step in reversed(plan.kept) if not step.abandoned), plan.kept[-1])
-        _check_whole(root.child(newest.folder))
+    retention = Retention(policy, journals.read_claim(root, run.journal))
+    newest = retention.newest_good(run)
+    plan = retention.plan(run, newest, keep_owed=keep_owed)
+    if newest and policy != Policy() and Flaw.UNREADABLE in retention.details(run, run.lineage[-1]).flaws:
+        _prove(root, run.lineage[-1])  # which says what is wrong with it
+    if newest and plan.removed:
+        _prove(root, newest)
     if not dry_run:
         clear(run, plan)
     return plan
 
 
-def dead(run: Run) -> list[Step]:
-    """The saves that can no longer commit: a later one has, or a later job has claimed the root."""
-    horizon = max([Order(run.epoch, 0, ""), *(step.order for step in run.history[-1:])])
-    saves = run.unfinished - run.journal.marks[Mark.COPYING]
-    return sorted((step for step in saves if step.order < horizon), key=lambda step: step.order)
+def _prove(root: Store, step: Step) -> None:
+    folder = root.child(step.folder)
+    try:
+        manifest = manifests.read(folder)
+        with Progress(f"check step {step.step}", manifest.size) as progress:
+            for file in manifest.files:
+                check_file(folder, file, manifest.id, progress.add)
+    except (DamagedError, NotFoundError) as error:
+        if was_pruned(root, step):
+            raise NotFoundError(
+                f"Nothing was pruned, because a running job removed step {step.step} while it was being checked"
+            ) from error
+        raise DamagedError(
+            f"Nothing was pruned, because step {step.step} is damaged, and a job would fall back on the older ones: "
+            f"{error}"
+        ) from error
 
 
-def clear(run: Run, plan: Plan, stop: Callable[[], bool] = lambda: False) -> None:
+def clear(run: Run, plan: Plan, stop: Callable[[], bool] = lambda: False, pruned: Pruned = lambda *_: None) -> None:
     """Carry out `plan`, or as much of it as is done before `stop` says so."""
-    removed = set(plan.removed)
-    live = [step for step in run.steps if not step.abandoned]
+    removed, live = set(plan.removed), run.live
     neighbours = set(itertools.pairwise(live))
     left = [step for step in live if step not in removed]
     for at, pair in enumerate(itertools.pairwise(left)):
         if pair not in neighbours:
-            sharing.separate(run.root, left[:at], *pair, stop)
+            sharing.separate(run.root, left[max(at - 3, 0) : at], *pair, stop)
     for step in [*plan.debris, *plan.removed]:
         if stop():
             return
-        remove(run, step)
+        started = time.perf_counter()
+        size = _remove(run, step)
+        if step in removed:
+            pruned(step, size, time.perf_counter() - started)
     journals.erase(run.root, _stale(run, removed.union(plan.debris)))
 
 
-def remove(run: Run, step: Step) -> None:
-    """Remove the step's own files. Those that others put in its folder stay."""
-    folder = run.root.child(step.folder)
+def _remove(run: Run, step: Step) -> int:
+    """Remove the step's own files, and give their size. Those that others put in its folder stay."""
+    root = run.root
     # The mark goes before the manifest, or a kill between the two would look like damage.
     if step not in run.unfinished:
-        journals.erase(run.root, [Mark.DONE.on(step)])
-    folder.delete([manifests.NAME])
-    names = [entry.name for entry in folder.list(recursive=True)]
-    own = [name for name in names if manifests.DATA_FILE.fullmatch(name)]
-    folder.delete(own)
-    folder.tidy()
-    if len(own) < len(names):
-        journals.write(run.root, Mark.GONE.on(step))
+        journals.erase(root, [Mark.DONE.on(step)])
+    removal.remove(root, [manifests.NAME], step.folder)
+    entries = root.child(step.folder).list()
+    own = [entry for entry in entries if not entry.is_folder and manifests.DATA_FILE.fullmatch(entry.name)]
+    removal.remove(root, [entry.name for entry in own], step.folder)
+    if len(own) < len(entries):
+        journals.write(root, Mark.GONE.on(step))
+    removal.tidy(root, step.folder)
+    return sum(entry.size for entry in own)
 
 
 def _stale(run: Run, removed: set[Step]) -> list[str]:
     """The journal's files that say nothing any more, now that `removed` are gone."""
-    marks, steps = run.journal.marks, run.steps
+    journal, marks, steps = run.journal, run.journal.marks, run.steps
     if not steps:
         return []
     there = {*steps, *run.unfinished} - removed
@@ -124,26 +108,20 @@ def _stale(run: Run, removed: set[Step]) -> list[str]:
         Mark.BEGUN: marks[Mark.BEGUN] & (over | marks[Mark.GONE]),
         Mark.COPYING: marks[Mark.COPYING] & (over | marks[Mark.GONE]),
         Mark.ARCHIVED: marks[Mark.ARCHIVED] - there,
+        Mark.WAIVED: marks[Mark.WAIVED] - there,
         Mark.GONE: marks[Mark.GONE] - run.folders,
     }
+    # A step may get its metrics before its save has made a folder.
+    metrics = [
+        journals.metrics_name(step, revision)
+        for step, revisions in journal.metrics.items()
+        for revision in revisions
+        if revision < max(revisions) or (step not in there and step.order < steps[-1].order)
+    ]
     oldest = min(step.order.epoch for step in there)
     return [
         *(mark.on(step) for mark, marked in stale.items() for step in marked),
-        *(journals.claim_name(epoch) for epoch in run.journal.claims if epoch < oldest),
-        *(line.name for line in run.journal.lines if line.epoch < oldest),
+        *metrics,
+        *(journals.claim_name(epoch) for epoch in journal.claims if epoch < oldest),
+        *(line.name for line in journal.lines if line.epoch < oldest),
     ]
-
-
-def _check_whole(folder: Store) -> None:
-    try:
-        check_sizes(folder, manifests.read(folder))
-    except (DamagedError, NotFoundError) as error:
-        raise DamagedError(f"Nothing was pruned, because the newest step is damaged: {error}") from error
-
-
-def check_sizes(folder: Store, manifest: manifests.Manifest) -> None:
-    """Raise `DamagedError` unless `folder` holds each of the manifest's files, at its size."""
-    sizes = {entry.name: entry.size for entry in folder.list()}
-    for file in manifest.files:
-        if sizes.get(name := file.name(manifest.id)) != file.size:
-            raise DamagedError(f"{folder.where(name)} is missing, or does not have {file.size} bytes")

@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Iterator
 
 from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError
+from dcheckpoint.formats import checksums
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats.manifest import File
 from dcheckpoint.manager.journal import Step
 from dcheckpoint.progress import log
-from dcheckpoint.storage import Store
+from dcheckpoint.storage import Store, removal
 from dcheckpoint.storage.local import LocalStore
 
 Files = dict[str, tuple[File, str]]
@@ -37,17 +38,9 @@ def inode(folder: Store, name: str) -> int | None:
 
 def is_sound(folder: Store, file: File, name: str) -> bool:
     """Whether every byte of `name` is as `file` says."""
-    # These bring torch, which most prunes do without.
-    from dcheckpoint.formats.native_file import NativeFile
-    from dcheckpoint.weights.verify import check_file
-
     match = manifests.DATA_FILE.fullmatch(name)
     assert match
-    try:
-        check_file(NativeFile(folder, file, match["id"]))
-    except (DamagedError, NotFoundError):
-        return False
-    return True
+    return checksums.is_sound(folder, file, match["id"])
 
 
 def separate(root: Store, earlier: list[Step], older: Step, newer: Step, stop: Callable[[], bool]) -> None:
@@ -57,7 +50,7 @@ def separate(root: Store, earlier: list[Step], older: Step, newer: Step, stop: C
     removals that follow are the cure.
     """
     folder, after = root.child(older.folder), root.child(newer.folder)
-    if not isinstance(root, LocalStore):
+    if not isinstance(root, LocalStore) or removal.leads_outside(root, older.folder):
         return
     try:
         taken = set(_inodes(after)) - {None}

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from dcheckpoint.errors import DamagedError, NotFoundError
+from dcheckpoint.errors import DamagedError
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.manager import journal as journals
+from dcheckpoint.manager.flaws import Flaw, flaws_of
 from dcheckpoint.manager.journal import Journal, Line, Mark, Order, Step
 from dcheckpoint.manager.policy import Metrics
+from dcheckpoint.progress import log
 from dcheckpoint.storage import Store
 from dcheckpoint.threads import run_all
 
@@ -31,6 +33,16 @@ class Run:
         return [step for step in self.history if step in self.folders]
 
     @property
+    def live(self) -> list[Step]:
+        """Those of `steps` that are on the run's current line."""
+        return [step for step in self.steps if not step.abandoned]
+
+    @property
+    def lineage(self) -> list[Step]:
+        """Those of `steps` that a job may resume from: the live ones, and earlier saves of the same steps."""
+        return [step for step in self.steps if not step.abandoned or step.replaced]
+
+    @property
     def epoch(self) -> int:
         return max([self.journal.epoch, *(step.order.epoch for step in [*self.folders, *self.history])])
 
@@ -42,12 +54,31 @@ class Run:
 
 @dataclass(frozen=True)
 class Details:
+    """What a step's manifest says about it."""
+
     size: int
     metrics: Metrics
+    flaws: dict[Flaw, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, manifest: manifests.Manifest) -> "Details":
+        noted = manifest.notes.get("metrics")
+        pairs = noted.items() if isinstance(noted, dict) else ()
+        # JSON has no NaN or infinity, so these were written as null.
+        metrics = {name: value if isinstance(value, float) else math.nan for name, value in pairs}
+        return cls(manifest.size, metrics, flaws_of(manifest))
+
+    @property
+    def flaw(self) -> Flaw:
+        return Flaw(sum(self.flaws))
 
 
-def survey(root: Store) -> Run:
-    """Two listings, and one request for each unfinished save. A storage that fails is an error."""
+def survey(root: Store, quick: bool = False) -> Run:
+    """List a root: two listings, and a request for each folder that is not marked as committed.
+
+    `quick` skips the folders of pruned steps that stayed for other people's files, and so misses a step that was
+    copied back into one. A storage that fails is an error.
+    """
     # In this order, a step that commits between the listings is found by its manifest.
     journal = journals.read(root)
     folders = {step for entry in root.list() if entry.is_folder and (step := journals.parse_folder(entry.name))}
@@ -58,7 +89,7 @@ def survey(root: Store) -> Run:
         if root.child(step.folder).stat(manifests.NAME):
             committed.add(step)
 
-    run_all(list(folders - committed - marks[Mark.GONE]), look, root.concurrency)
+    run_all(list(folders - committed - (marks[Mark.GONE] if quick else set())), look, root.concurrency)
     unfinished = (folders | marks[Mark.BEGUN] | marks[Mark.COPYING]) - committed - marks[Mark.GONE]
     return Run(root, journal, folders, trace(committed, journal.lines), unfinished)
 
@@ -68,7 +99,7 @@ def trace(commits: Iterable[Step], lines: Iterable[Line]) -> list[Step]:
     ordered = sorted(commits, key=lambda step: step.order, reverse=True)
     branches = {(line.epoch, line.job): line for line in lines}
     bound: Order | None = ordered[0].order if ordered else None
-    limit = math.inf
+    limit, latest = math.inf, None
     traced = []
     for step in ordered:
         order = step.order
@@ -78,8 +109,8 @@ def trace(commits: Iterable[Step], lines: Iterable[Line]) -> list[Step]:
         ancestor = bound is not None and (order.epoch < bound.epoch or (order.job == bound.job and order <= bound))
         live = ancestor and step.step < limit
         if live:
-            bound, limit = order, step.step
-        traced.append(replace(step, abandoned=not live))
+            bound, limit, latest = order, step.step, step.step
+        traced.append(replace(step, abandoned=not live, replaced=ancestor and not live and step.step == latest))
     return traced[::-1]
 
 
@@ -104,18 +135,24 @@ def find(steps: list[Step], number: int) -> Step | None:
     return max((s for s in steps if s.step == number), key=lambda s: (not s.abandoned, s.order), default=None)
 
 
-def details(root: Store, step: Step) -> Details:
-    """From the step's manifest. Raises `DamagedError`, or `NotFoundError` if the manifest is gone."""
-    manifest = manifests.read(root.child(step.folder))
-    noted = manifest.notes.get("metrics")
-    pairs = noted.items() if isinstance(noted, dict) else ()
-    # JSON has no NaN or infinity, so these were written as null.
-    return Details(manifest.size, {name: value if isinstance(value, float) else math.nan for name, value in pairs})
+def details(root: Store, step: Step, revision: int = 0) -> Details:
+    """Read a step's manifest, and the metrics that it got later if the journal has a `revision` of them.
+
+    Raises `DamagedError`, or `NotFoundError` if the manifest is gone.
+    """
+    return amended(root, step, revision, Details.of(manifests.read(root.child(step.folder))))
 
 
-def metrics_of(root: Store, step: Step) -> Metrics:
-    """A step's metrics. A damaged step has none."""
+def amended(root: Store, step: Step, revision: int, found: Details) -> Details:
+    """`found`, with the metrics of the journal's `revision` for the step, if there is one."""
     try:
-        return details(root, step).metrics
-    except (DamagedError, NotFoundError):
-        return {}
+        return replace(found, metrics=journals.read_metrics(root, step, revision)) if revision else found
+    except DamagedError as error:
+        log.warning("Step %d goes by the metrics that it was saved with: %s", step.step, error)
+        return found
+
+
+def was_pruned(root: Store, step: Step) -> bool:
+    """Whether a step that cannot be read was removed on purpose. Retention takes its mark and its manifest first."""
+    marked = root.child(manifests.JOURNAL).stat(Mark.DONE.on(step))
+    return not marked and not root.child(step.folder).stat(manifests.NAME)

@@ -1,7 +1,5 @@
-import os
 import re
 import shutil
-import signal
 
 import pytest
 import torch
@@ -75,6 +73,8 @@ def test_an_archive_that_is_down_stops_no_save_and_loses_no_owed_step(tmp_path, 
             restored(tmp_path, timeout=1, **options)
         proxy.heal()
         assert restored(tmp_path, **options) == 6
+        assert archived(far, s3.options) == []
+        train(tmp_path, [7], every=None, **options)
     assert archived(far, s3.options) == [4, 5, 6]
 
 
@@ -97,7 +97,7 @@ def test_an_interrupted_copy_resumes(tmp_path, s3):
         assert archived(far, s3.options) == []
         proxy.heal()
         proxy.heads.clear()
-        train(tmp_path, [], tuned, **options)
+        train(tmp_path, [2], tuned, every=None, **options)
         uploads = [match[1] for head in proxy.heads if (match := re.match(r"PUT /[^/]+/step-[^/]+/(\w+)", head))]
     assert "frozen" not in uploads
     assert uploads[-1] == "manifest"
@@ -141,7 +141,7 @@ def test_a_job_that_never_restored_leaves_an_archived_run_alone(tmp_path, s3):
 
 def test_a_signal_ends_the_wait_for_the_archive(tmp_path, caplog):
     with blocked(tmp_path / "far"), dc.CheckpointManager(tmp_path / "run", archive=tmp_path / "far") as manager:
-        os.kill(os.getpid(), signal.SIGTERM)
+        manager.request_stop()
         manager.save(1, state_at(1))
     assert manager.preempted
     assert "not archived" in caplog.text

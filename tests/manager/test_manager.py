@@ -77,7 +77,10 @@ def test_saves_by_time(tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"every": every} for every in (0, -1, 1.5, True, "500", "5ms", "0s", "soon", timedelta(0))),
+        *(
+            {"every": every}
+            for every in (0, -1, 1.5, True, "1M", "1.5", "0", "1h 30", "5ms", "0s", "soon", timedelta(0))
+        ),
         *({"keep_last": count} for count in (0, 2.0, True)),
         *({"keep_best": best} for best in ("loss", 3, ("loss", "low"), ("loss", "min", 0), (1, "min"))),
         {"keep_every": "10"},

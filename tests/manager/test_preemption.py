@@ -47,6 +47,8 @@ def test_the_earlier_handler_runs_and_comes_back(tmp_path, heard):
 def test_managers_may_close_in_any_order(tmp_path, heard):
     own = signal.getsignal(signal.SIGTERM)
     first, second = dc.CheckpointManager(tmp_path / "a"), dc.CheckpointManager(tmp_path / "b")
+    first.save(1, state_at(1))
+    second.save(1, state_at(1))
     first.close()
     terminate()
     second.close()
@@ -68,7 +70,8 @@ def test_an_earlier_failure_does_not_cost_the_last_save(tmp_path):
 
 def test_a_forked_child_can_still_be_terminated(tmp_path):
     def job(rank):
-        with dc.CheckpointManager(tmp_path):
+        with dc.CheckpointManager(tmp_path) as manager:
+            manager.save(1, state_at(1))
             if (child := os.fork()) == 0:
                 terminate()
                 os._exit(0)
@@ -88,13 +91,13 @@ def test_drifting_ranks_agree_wherever_the_signal_lands(tmp_path):
             moment = [0, last - 1, last, last + 1][seed] if seed < 4 else draw.randrange(1, 12)
             every = draw.choice([5, 100, "0.03s"])
             with dc.CheckpointManager(tmp_path / str(seed), every=every, timeout=30) as manager:
-                if rank == victim and moment == 0:
-                    terminate()
                 manager.restore(state_at(0))
+                if rank == victim and moment == 0:
+                    manager.request_stop()
                 saved, seen = [], None
                 for step in range(1, last + 1):
                     if rank == victim and step == moment:
-                        terminate()
+                        terminate() if step > stride else manager.request_stop()
                     time.sleep(drift.random() * 0.01)
                     if lockstep:
                         dist.all_reduce(torch.ones(1))

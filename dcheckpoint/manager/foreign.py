@@ -1,0 +1,140 @@
+"""Making sure that a root with no committed step is really a new run, and not the wrong path to an old one."""
+
+import contextlib
+import os
+import re
+from pathlib import PurePath
+from typing import NamedTuple
+
+from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, StorageError
+from dcheckpoint.formats import manifest as manifests
+from dcheckpoint.manager import journal as journals
+from dcheckpoint.manager.steps import survey
+from dcheckpoint.storage import Entry, Store
+from dcheckpoint.storage.local import LocalStore
+from dcheckpoint.threads import run_all
+
+_DEPTH = 3
+"""As in lightning_logs/version_0/checkpoints/. Below the first level, only folders named like that are searched."""
+_MOST_FOLDERS = 1000
+"""How many folders of one folder are looked into, those named like a step first."""
+
+_STEP_LIKE = re.compile(
+    r"(?i)(?<![a-z])(steps?|iter|iteration|epoch|last|latest|best|final|snapshot)(?![a-z])"
+    r"|checkpoint|ckpt|^\d+$|^(lightning_logs|version_\d+)$"
+)
+_WEIGHTS = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|pth\.tar|ckpt)")
+_PUBLISHED = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
+# Only training leaves these: DCP, transformers' Trainer, Accelerate, Megatron, DeepSpeed, InternLM and ColossalAI.
+_TRAINING_STATE = re.compile(
+    r".*\.distcp|trainer_state\.json|optimizer\.(pt|bin)|random_states_\d+\.pkl|latest_checkpointed_iteration\.txt"
+    r"|mp_rank_\d+(_\d+)*|.*mp_rank_\d+_(model|optim)_states\.pt|model_(tp|wp)\d+\w+\.pt|global_meta\.bin"
+)
+
+
+class _Find(NamedTuple):
+    url: str
+    is_run: bool = False
+    """Whether it is the root of a manager's run, and not a checkpoint."""
+
+
+def refuse_dangling(place: Store) -> None:
+    """Raise if `place` lies behind a link that leads nowhere, as when a disk is not mounted."""
+    if isinstance(place, LocalStore):
+        for path in (PurePath(place.url, manifests.JOURNAL), PurePath(place.url), *PurePath(place.url).parents):
+            _refuse_if_dangling(str(path))
+
+
+def refuse_other_checkpoints(place: Store) -> None:
+    """Raise, and say how to go on, if `place` holds checkpoints although no manager has committed a step there."""
+    refuse_dangling(place)
+    if isinstance(place, LocalStore):
+        with contextlib.suppress(OSError):  # a listing leaves out what a link does not lead to
+            for name in filter(_STEP_LIKE.search, os.listdir(place.url)):
+                _refuse_if_dangling(place.where(name))
+    found = _search(place, 0)
+    if found is None:
+        return
+    if found.is_run:
+        raise CheckpointError(
+            f"{place.url} is not the root of a run, but {found.url} is. "
+            "Give the manager that folder to resume it, or an empty one to start from nothing"
+        )
+    if found.url == place.url:
+        raise CheckpointError(
+            f"{place.url} is one checkpoint, not the root of a run. Give the manager the run's root and "
+            "restore(step=...), or a new root after load(state, path)"
+        )
+    raise CheckpointError(
+        f"{place.url} holds no run, but has checkpoints that the manager did not save, such as {found.url}. To go on "
+        "from one, call load(state, path) in the place of restore() for one job, and save from there. "
+        "To start from nothing, use an empty folder as the root"
+    )
+
+
+def refuse_file(root: Store) -> None:
+    folder, name = root.parent()
+    if name and not root.remote and folder.stat(name):
+        raise CheckpointError(
+            f"{root.url} is a file, not the root of a run. To go on from it, call load(state, path), "
+            "and give the manager a new folder"
+        )
+
+
+def _refuse_if_dangling(path: str) -> None:
+    if os.path.islink(path) and not os.path.exists(path):
+        raise StorageError(
+            f"{path} is a link to {os.readlink(path)}, which does not exist. "
+            "If a run is there, mount its disk. Otherwise make that folder, or remove the link"
+        )
+
+
+def _search(folder: Store, depth: int) -> _Find | None:
+    """A run or a checkpoint in or below `folder`, which lies `depth` levels below the root."""
+    entries = sorted(folder.list(), key=_by_number, reverse=True)
+    names = [entry.name for entry in entries]
+    if depth and any(map(journals.parse_folder, names)) and survey(folder).history:
+        return _Find(folder.url, is_run=True)
+    is_step = bool(depth and _STEP_LIKE.search(folder.parent()[1]))
+    # A folder of weights alone is often the base model that a new run starts from, unless it is named like a step.
+    has_weights = any(map(_PUBLISHED.fullmatch, names)) and (is_step or not depth)
+    if has_weights or any(map(_TRAINING_STATE.fullmatch, names)) or _is_native(folder, names):
+        return _Find(folder.url)
+    for entry in entries:
+        if not entry.is_folder and _WEIGHTS.fullmatch(entry.name) and (is_step or _STEP_LIKE.search(entry.name)):
+            return _Find(folder.where(entry.name))
+    below = [
+        entry.name
+        for entry in entries
+        if entry.is_folder
+        and not entry.name.startswith(".")
+        and not journals.parse_folder(entry.name)  # the debris of a first save that died
+        and depth < _DEPTH
+        and (not depth or is_step or _STEP_LIKE.search(entry.name))
+    ]
+    below = sorted(below, key=lambda name: not _STEP_LIKE.search(name))[:_MOST_FOLDERS]
+    finds: dict[int, _Find] = {}
+
+    def look(at: int, worker: int) -> None:
+        try:
+            if not finds and (found := _search(folder.child(below[at]), depth + 1)):
+                finds[at] = found
+        except StorageError as error:
+            # Such as lost+found. A step that cannot be listed proves nothing, though.
+            if not isinstance(error.__cause__, PermissionError) or _STEP_LIKE.search(below[at]):
+                raise
+
+    run_all(range(len(below)), look, folder.concurrency if folder.remote and not depth else 1)
+    return finds[min(finds)] if finds else None
+
+
+def _is_native(folder: Store, names: list[str]) -> bool:
+    if manifests.NAME not in names:
+        return False
+    with contextlib.suppress(NotFoundError, DamagedError):  # other tools have a manifest.json too
+        return bool(manifests.read(folder))
+    return any(map(manifests.DATA_FILE.fullmatch, names))
+
+
+def _by_number(entry: Entry) -> tuple[list[int], str]:
+    return [int(number) for number in re.findall(r"[0-9]{1,18}", entry.name)], entry.name
