@@ -147,9 +147,10 @@ class TimedStore(dist.Store):
     def increment(self, key: str) -> None:
         self._write(lambda store: store.add(self._prefix + key, 1))
 
-    def remove(self, keys: Sequence[str]) -> None:
+    def remove(self, keys: Sequence[str], wait: bool = True) -> None:
+        """Delete `keys`. Without `wait`, that is only sure to happen before this process's next request."""
         if keys:
-            self._write(lambda store: [store.delete_key(self._prefix + key) for key in keys])
+            self._write(lambda store: [store.delete_key(self._prefix + key) for key in keys], wait)
 
     def delete_key(self, key: str) -> bool:
         self.remove([key])
@@ -196,8 +197,8 @@ class TimedStore(dist.Store):
         overdue = self._overdue
         return overdue is not None and not overdue.answered
 
-    def _write(self, call: Callable[[dist.Store], object]) -> None:
-        if self._is_overdue():
+    def _write(self, call: Callable[[dist.Store], object], wait: bool = True) -> None:
+        if not wait or self._is_overdue():
             self._connection.submit(call)
             return
         with contextlib.suppress(UnansweredError):  # the next read says so

@@ -183,12 +183,12 @@ class Leader(Side):
                 call = letter.call or self.call
                 if (rank, call) in late:
                     continue
-                if is_late(store, call, self.call):
+                if first and is_late(store, call, self.call):
                     late.add((rank, call))
                     if letter.token:
                         refusal = Letter(error=fault_of(self._too_late(call)), late=True)
                         post(store, {self._reply_key(letter.token): refusal})
-                elif is_late(store, self.call, call):
+                elif first and is_late(store, self.call, call):
                     ahead.add(rank)
                 else:
                     letters[rank] = letter
@@ -206,12 +206,15 @@ class Leader(Side):
             if expired or not pending:
                 break
         if first:
-            store.delete_key("current")
+            store.remove(["current"], wait=False)
             complete = len(letters) == self.ranks.size
             self._overtaken = bool(ahead) or (not complete and self._is_abandoned())
             if complete:
                 self._common = self.ranks.calls.common([letter.call for letter in letters.values() if letter.call])
                 self.ranks.calls.go_on_from(self._common)
+        elif any(letter.call for rank, letter in letters.items() if rank):
+            # They left before the first reply reached them, so they did not count this meeting.
+            self.ranks.calls.meetings = self.call.meetings
         return letters
 
     def _check_heard(self) -> None:
@@ -316,9 +319,11 @@ class Follower(Side):
         self._last = last
         letter.call = None if self.round else self.call
         for expired in self.watch(self.ranks.timeout + 2 * self.pulse, "work", "alive"):
-            current = self.id if self.round else store.peek("current").decode()
             if self._posted and (reply := store.peek(reply_key)):
                 break
+            current = self.id if self.round else store.peek("current").decode()
+            if self._posted and current not in ("", self.id) and (reply := store.peek(reply_key)):
+                break  # the first rank answered, and began its next operation, between the two looks
             if current and (current != self.id or not self._posted):
                 store.remove(self._posted)
                 self.id = current
@@ -333,7 +338,7 @@ class Follower(Side):
             self.ranks.calls.go_on_from(answer.call)
         elif answer.late:
             self.ranks.calls.drop_out(store, self.call)
-        store.remove(keys)
+        store.remove(keys, wait=self.over)
         if answer.awaited:
             with contextlib.suppress(dist.DistError):  # the store's host is free to leave from here on
                 store.increment(f"{self.id}/left")
