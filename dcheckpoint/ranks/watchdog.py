@@ -124,7 +124,9 @@ class Watchdog:
 
         def merged(data: bytes) -> bytes:
             old = _decoded(data)
-            both = _News(old.ending or new.ending, old.departure or new.departure, old.death or new.death)
+            # A rank that leaves after another's death is not the cause.
+            departure = old.departure or (new.departure and (old.death or new.departure))
+            both = _News(old.ending or new.ending, departure, old.death or new.death)
             return data if both == old else msgspec.msgpack.encode(both)
 
         news = _decoded(self._store.update("news", merged))
