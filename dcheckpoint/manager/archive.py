@@ -249,6 +249,7 @@ class Archiver:
             self.crew.copy(step.folder, manifest)
         except (DamagedError, NotFoundError) as error:
             self._unfit.add(step)
+            self._keeper.distrust(step)
             if not was_pruned(root, step):
                 self._damaged[step.step] = str(error)
                 log.error("Step %d cannot be archived: %s", step.step, error)

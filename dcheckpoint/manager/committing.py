@@ -51,6 +51,7 @@ class Keeper:
         self._proven: Step | None = None
         """The step that this job last wrote or restored, and so knows to be sound."""
         self._known_epoch = 0
+        self._has_tensors = False
         self._donors = Donors(root)
         self._unrecorded: dict[Step, tuple[int, Metrics]] = {}
         self._warned: set[str] = set()
@@ -91,15 +92,21 @@ class Keeper:
     def record(self, step: Step, manifest: Manifest) -> None:
         """Note that a step has been committed."""
         details = Details.of(manifest)
+        self._has_tensors |= bool(manifest.tensors)
         with self.lock:
             self.retention.learn(step, details)
             self._proven, self.committed = step, True
         with_room(lambda: journals.write(self.root, Mark.DONE.on(step)), self.make_room)
         self._donors.add(step, manifest)
         self.on_change()
-        if details.flaws and (self.retention.policy != Policy() or manifest.tensors):
+        if details.flaws and self._has_tensors:  # a run of plain values alone lacks nothing
             flaws = " and ".join(details.flaws.values())
             self._warn_once(flaws, f"Step {step.step} {flaws}. It is saved, but takes the place of no better step")
+
+    def distrust(self, step: Step) -> None:
+        """Note that a step has been found damaged, so that no other is removed for its sake."""
+        if self._proven == step:
+            self._proven = None
 
     def amend(self, step: Step, revision: int, metrics: Metrics) -> None:
         """Give a step new metrics, from the training thread. If that fails, it is tried again before any pruning."""

@@ -99,7 +99,7 @@ def trace(commits: Iterable[Step], lines: Iterable[Line]) -> list[Step]:
     ordered = sorted(commits, key=lambda step: step.order, reverse=True)
     branches = {(line.epoch, line.job): line for line in lines}
     bound: Order | None = ordered[0].order if ordered else None
-    limit, latest = math.inf, None
+    limit = math.inf
     traced = []
     for step in ordered:
         order = step.order
@@ -108,9 +108,9 @@ def trace(commits: Iterable[Step], lines: Iterable[Line]) -> list[Step]:
         # An epoch whose line is unknown is taken to go on from the one before it.
         ancestor = bound is not None and (order.epoch < bound.epoch or (order.job == bound.job and order <= bound))
         live = ancestor and step.step < limit
+        traced.append(replace(step, abandoned=not live, replaced=ancestor and step.step == limit))
         if live:
-            bound, limit, latest = order, step.step, step.step
-        traced.append(replace(step, abandoned=not live, replaced=ancestor and not live and step.step == latest))
+            bound, limit = order, step.step
     return traced[::-1]
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 import torch
 
-from dcheckpoint.errors import StorageError
+from dcheckpoint.errors import CheckpointError, StorageError
 from dcheckpoint.formats.manifest import NAN, File, Manifest, Values
 from dcheckpoint.memory import Buffer
 from dcheckpoint.progress import Progress
@@ -24,6 +24,9 @@ from dcheckpoint.storage import Store
 from dcheckpoint.storage.room import is_disk_full
 
 _NAMED_NANS = 3
+
+Adapters = list[tuple[str, bool]]
+"""The name of each `Trainable` on one rank, and whether it has a parameter to save there."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,7 @@ class Job:
     cap: int
     started: float
     values: Sequence[Encoded]
+    adapters: Adapters
     _entries: list[Values] = field(default_factory=list)
     _tables: Tables = field(default_factory=Tables)
     _total: int = 0
@@ -77,8 +81,10 @@ class Job:
         operation, store = self.operation, self.store
         claims, lists = claims_of(self.values)
         size = sum(file.file.size for file in snapshot.files)
-        types = (tuple[list[Claim], int], list[str], list[tuple[int, str]])
-        writes = operation.ask_pooled((claims, size), lists, partial(self._prepare, snapshot.plan), types)
+        types = (tuple[list[Claim], int, Adapters], list[str], list[tuple[int, str]])
+        writes = operation.ask_pooled(
+            (claims, size, self.adapters), lists, partial(self._prepare, snapshot.plan), types
+        )
         plain = value_files(self.values, writes, operation.ranks.rank, self.cap)
         files = [*snapshot.files, *plain]
         sources = [*snapshot.sources, *(partial(fill_values, file) for file in plain)]
@@ -108,15 +114,16 @@ class Job:
         return Image(file.file.name(self.operation.id), file.file.size, file.header, source, file.file.block, inspect)
 
     def _prepare(
-        self, plan: Plan | None, messages: list[tuple[list[Claim], int]], lists: dict[int, list[str]]
+        self, plan: Plan | None, messages: list[tuple[list[Claim], int, Adapters]], lists: dict[int, list[str]]
     ) -> list[list[tuple[int, str]]]:
         assert plan is not None
+        _refuse_empty_adapters([adapters for _, _, adapters in messages])
         self.hooks.before_write(self.store)
         if not self.overwrite:
             commit.check_vacant(self.store)
-        self._total = sum(size for _, size in messages)
+        self._total = sum(size for _, size, _ in messages)
         self._tables.rank_lists = dict(plan.tables.rank_lists)
-        self._entries, writes = plan_values([claims for claims, _ in messages], lists, self.values, self._tables)
+        self._entries, writes = plan_values([claims for claims, _, _ in messages], lists, self.values, self._tables)
         return writes
 
     def _try_write(self, files: list[FilePlan], images: list[Image], gpu: torch.device | None) -> _Outcome:
@@ -177,3 +184,13 @@ class Job:
         commit.commit(self.store, manifest, self.overwrite, self.hooks.make_room)
         self.hooks.after_commit(manifest)
         return manifest.size
+
+
+def _refuse_empty_adapters(reports: list[Adapters]) -> None:
+    """A pipeline stage may have nothing to train, so only all ranks together show that a `Trainable` saves nothing."""
+    found = {pair for adapters in reports for pair in adapters}
+    if empty := sorted(name for name, _ in found if (name, True) not in found):
+        raise CheckpointError(
+            f"{empty[0]} has no parameter that needs a gradient, so Trainable would save none of it. "
+            "Save while its adapter is unfrozen, or pass the module itself"
+        )

@@ -17,7 +17,7 @@ from dcheckpoint.saving.describe import Signature, signature_of
 from dcheckpoint.saving.exit import has_ended
 from dcheckpoint.saving.files import DEFAULT_SHARD_SIZE
 from dcheckpoint.saving.hooks import SaveHooks
-from dcheckpoint.saving.job import Job, SaveReport, Snapshot
+from dcheckpoint.saving.job import Adapters, Job, SaveReport, Snapshot
 from dcheckpoint.saving.overlap import Overlap
 from dcheckpoint.saving.pending import PendingSave
 from dcheckpoint.saving.snapshot import Snapshots, streaming
@@ -25,6 +25,8 @@ from dcheckpoint.saving.values import Encoded, encode_values
 from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.sizes import parse_size
 from dcheckpoint.state.entries import Namer
+from dcheckpoint.state.markers import Trainable
+from dcheckpoint.state.roles import Role
 from dcheckpoint.state.tensors import Held
 from dcheckpoint.state.walk import Live, walk
 from dcheckpoint.storage import Store, address, open_store
@@ -93,11 +95,13 @@ class Saver:
             pending.settle()
         return pending
 
-    def _capture(self, live: Live, begin: Callable[[list[Encoded]], Job], blocking: bool) -> Callable[[], SaveReport]:
+    def _capture(
+        self, live: Live, begin: Callable[[list[Encoded], Adapters], Job], blocking: bool
+    ) -> Callable[[], SaveReport]:
         """Do all that the caller has to wait for, and give the rest."""
         tensors = live.entries.tensors
         signature = signature_of(tensors)
-        job = begin(encode_values(live.entries))
+        job = begin(encode_values(live.entries), _adapters(live))
         if blocking or not (self._overlaps and live.optimizers):
             locals_ = [held.local for held in tensors]
             wait_for(signature.devices)
@@ -166,6 +170,14 @@ def _start_savers_over() -> None:
 
 
 os.register_at_fork(after_in_child=_start_savers_over)
+
+
+def _adapters(live: Live) -> Adapters:
+    return [
+        (node.name, any(isinstance(entry, Held) and entry.role is Role.PARAMETER for entry in node.entries.values()))
+        for node in live.modules
+        if isinstance(node.given, Trainable)
+    ]
 
 
 def _label(path: Path) -> str:

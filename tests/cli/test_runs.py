@@ -1,8 +1,13 @@
+import contextlib
 import shutil
 
+import pytest
 import torch
+from click.testing import CliRunner
 
 import dcheckpoint as dc
+from dcheckpoint.cli import main
+from dcheckpoint.errors import StorageError
 
 
 def steps(report, section="steps"):
@@ -63,3 +68,47 @@ def test_prune(cli, run, tmp_path):
 def test_a_metric_that_no_step_has_prunes_nothing(cli, run):
     assert "loss" in cli("prune", run, "--keep-best", "los:min", code=3)
     assert steps(cli("ls", run, "--json")) == [10, 20, 30, 40]
+
+
+def test_a_lost_step_is_named_by_each_command(cli, run, tmp_path):
+    shutil.rmtree(next(run.glob("step-*40-*")))
+    assert "passing over step 40" in cli("verify", run, code=1)
+    result = CliRunner().invoke(main, ["export", str(run), str(tmp_path / "out.pt"), "--format", "torch"])
+    assert result.exit_code == 0 and "warning: passing over step 40" in result.stderr
+    assert torch.load(tmp_path / "out.pt")["w"][0] == 30
+    next(run.glob("step-*20-*/model-*")).unlink()
+    assert [line.split()[-2] for line in cli("ls", run).splitlines()[1:]] == ["-", "damaged", "-", "missing"]
+
+
+def test_a_root_does_not_stand_for_a_step_with_nan(cli, run, tmp_path):
+    with dc.CheckpointManager(run) as manager:
+        manager.restore({})
+        manager.save(50, {"model": {"w": torch.full((4,), torch.nan)}})
+    assert cli("ls", run, "--json")["steps"][-1]["flaws"] == ["NaN"]
+    assert "step-00000040" in cli("export", run, tmp_path / "out.pt", "--format", "torch", "--json")["source"]
+    assert "step 50, which has NaN in model/w" in cli("verify", run, code=1)
+    assert steps(cli("prune", run, "--keep-last", 1, "--json"), "kept") == [40, 50]
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_ls_calls_archived_only_what_the_archive_has(cli, run, tmp_path, s3, remote):
+    next(run.glob("step-*30-*/model-*")).write_text("torn")
+    far = (
+        {"archive": s3.new_bucket(), "archive_storage_options": s3.options} if remote else {"archive": tmp_path / "far"}
+    )
+
+    def archived_after(step, **options):
+        with contextlib.suppress(StorageError), dc.CheckpointManager(run, **far, **options) as manager:
+            manager.restore({})
+            manager.save(step, {"w": torch.ones(1)})
+        return [row["step"] for row in cli("ls", run, "--json")["steps"] if row["archived"]]
+
+    assert archived_after(50) == [10, 20, 40, 50]
+    assert archived_after(60, archive_keep_last=2) == [50, 60]
+
+
+def test_ls_shows_a_metric_that_came_later(cli, run):
+    with dc.CheckpointManager(run, every=None) as manager:
+        manager.save(manager.restore({}), {}, metrics={"accuracy": 0.5})
+    assert cli("ls", run, "--json")["steps"][-1]["metrics"] == {"loss": 0.75, "accuracy": 0.5}
+    assert steps(cli("prune", run, "--keep-best", "accuracy:max", "--json"), "kept") == [40]

@@ -103,3 +103,21 @@ def blocked(path):
         path.unlink()
         if moved:
             aside.rename(path)
+
+
+def model_at(value, size=256):
+    """A module whose one parameter holds `value` throughout."""
+    return {"model": torch.nn.ParameterDict({"weight": torch.full((size,), float(value))})}
+
+
+def resumed(root, step=None, **options):
+    """The step that a new job resumes from, and the value that `model_at` then holds."""
+    state = model_at(-1)
+    with dc.CheckpointManager(root, **options) as manager:
+        found = manager.restore(state, step)
+    return found, state["model"].weight[0].item()
+
+
+def contents(folder):
+    """Every file below a folder, with its bytes and the time when it was written."""
+    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in Path(folder).rglob("*") if file.is_file()}

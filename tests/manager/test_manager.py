@@ -60,10 +60,19 @@ def test_without_every_only_force_saves(tmp_path):
 
 @pytest.mark.parametrize(
     ("every", "seconds"),
-    [("30s", 30), ("15min", 900), ("2h", 7200), (" 1.5 hours", 5400), (timedelta(minutes=2), 120)],
+    [
+        *[("30s", 30), ("15min", 900), ("2h", 7200), (" 1.5 hours", 5400), (timedelta(minutes=2), 120)],
+        *[("1 day", 86400), ("1h30m", 5400), ("1h 30min", 5400), ("2 Hrs", 7200), ("1 hour and 5 minutes", 3900)],
+        *[("01:30:00", 5400), ("1-00:00:10", 86410), ("1w", 604800), (".5h", 1800)],
+    ],
 )
 def test_times(every, seconds):
     assert parse_every(every) == (None, seconds)
+
+
+@pytest.mark.parametrize("every", ["1000", " 1000\n", "1,000", "1_000", "1000 steps", np.int32(1000)])
+def test_numbers_of_steps(every):
+    assert parse_every(every) == (1000, None)
 
 
 def test_saves_by_time(tmp_path):

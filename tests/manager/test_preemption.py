@@ -97,7 +97,7 @@ def test_drifting_ranks_agree_wherever_the_signal_lands(tmp_path):
                 saved, seen = [], None
                 for step in range(1, last + 1):
                     if rank == victim and step == moment:
-                        terminate() if step > stride else manager.request_stop()
+                        (terminate if step > stride else manager.request_stop)()
                     time.sleep(drift.random() * 0.01)
                     if lockstep:
                         dist.all_reduce(torch.ones(1))
