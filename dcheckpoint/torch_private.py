@@ -146,6 +146,14 @@ def offloaded_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [each.sharded_param for group in groups if group for each in group.fsdp_params if each.offload_to_cpu]
 
 
+def collectives_run(group: Any) -> int:
+    """How many collectives a process group has run. Only gloo, NCCL and UCC count them, and others give 0."""
+    try:
+        return group._get_sequence_number_for_group()
+    except (AttributeError, RuntimeError):
+        return 0
+
+
 def gloo_group(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> Any:
     """A gloo group of our own, which the job's other ranks need not know of. It leaves no key in `store`."""
     group: Any = torch.distributed.ProcessGroupGloo(store, rank, size, timeout)

@@ -5,6 +5,7 @@ long as it takes. Whoever waits for one goes by `progress`, and gives up when th
 """
 
 import contextlib
+import math
 import threading
 
 import torch.distributed as dist
@@ -55,27 +56,28 @@ class Crew:
         ranks = self._ranks
         if ranks.size == 1:
             return self._copy(folder, manifest, 0, 1)
+        store = ranks.store.with_patience(math.inf)  # a rank that gave up on a frozen store would miscount
         self._tasks += 1
         self.forget()
-        ranks.store.set(_TASK, f"{self._tasks}/{folder}")
+        store.set(_TASK, f"{self._tasks}/{folder}")
         try:
             self._copy(folder, manifest, 0, ranks.size)
         finally:
-            while ranks.store.add(_DONE, 0) < ranks.size - 1:
+            while store.count(_DONE) < ranks.size - 1:
                 if self._stop.wait(poll_interval(ranks)):
                     raise StoppedError(f"the copy to {self._target.url} was stopped")
-        if ranks.store.check([_FAILED]):
-            raise StorageError(ranks.store.get(_FAILED).decode())
-        if ranks.store.check([_PAUSED]):
+        if store.check([_FAILED]):
+            raise StorageError(store.get(_FAILED).decode())
+        if store.check([_PAUSED]):
             raise StoppedError(f"the copy to {self._target.url} was stopped")
-        if ranks.store.check([_DOUBTED]):
+        if store.check([_DOUBTED]):
             # A file that is new may not show on another machine yet, so only this rank's word counts.
             self._copy(folder, manifest, 0, 1)
         return None
 
     def serve(self) -> None:
         """On the other ranks, until told to stop."""
-        ranks, store, last = self._ranks, self._ranks.store, _NO_TASK
+        ranks, store, last = self._ranks, self._ranks.store.with_patience(math.inf), _NO_TASK
         with contextlib.suppress(dist.DistError):  # the job is ending
             while not self._stop.wait(poll_interval(ranks)):
                 # Unlike `get`, this does not wait for a key that is not there.

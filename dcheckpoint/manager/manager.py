@@ -2,11 +2,10 @@
 
 import concurrent.futures
 import contextlib
-import itertools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -121,7 +120,6 @@ class CheckpointManager:
             self._archiver = Archiver(crew, self._keeper, self._places[1], archive_policy, events.emit)
         self._position: Position | None = None
         self._flight: Flight | None = None
-        self._serials = itertools.count(1)
         self._closed = self._catches_up = self._has_waited_for_archive = False
         self._process = os.getpid()
         self._handlers = SignalHandlers(alarms.signal, taken)
@@ -170,14 +168,15 @@ class CheckpointManager:
         if self._catches_up and self._archiver:
             self._catches_up = False
             self._archiver.wake()
-        action = self._schedule.decide(step, state, force, self._has_saved(step))
+        with self._ranks.keeping_step():
+            action = self._schedule.decide(step, state, force, self._has_saved(step))
         if action is Action.SAVE_AND_STOP:
             self._save_and_stop(step, state, metrics, called)
             return True
         if action is Action.SAVE:
             try:
-                self._make_way(step)
-                self._start(step, state, metrics, called, blocking=False)
+                with self._after_the_last_save():
+                    self._start(step, state, metrics, called, blocking=False)
             finally:
                 self._alarms.restart_timer()
             return True
@@ -255,14 +254,17 @@ class CheckpointManager:
             stack.callback(self._finish_flight)
             if failure is not None:
                 self._alarms.depart(type(failure).__name__)
-            if self._flight:
-                concurrent.futures.wait([self._flight.future])
-            if together:
-                parts = self._alarms, self._keeper, self._offers, self._archiver
-                try:
+            try:
+                if self._flight:
+                    concurrent.futures.wait([self._flight.future])
+                if together:
+                    parts = self._alarms, self._keeper, self._offers, self._archiver
                     close_together(self._ranks, *parts, self._has_waited_for_archive)
-                finally:
-                    self.preempted |= self._alarms.signalled
+            except KeyboardInterrupt:
+                self._alarms.depart("KeyboardInterrupt")
+                raise
+            finally:
+                self.preempted |= together and self._alarms.signalled
 
     def _check_process(self) -> None:
         if self._process != os.getpid():
@@ -284,9 +286,16 @@ class CheckpointManager:
             return self._flight.step.step == number
         return self._position is not None and self._position.has_saved(number)
 
-    def _make_way(self, number: int) -> None:
-        """Wait for the save in flight, before step `number` is saved."""
-        self._finish_flight()
+    @contextlib.contextmanager
+    def _after_the_last_save(self) -> Iterator[None]:
+        """Wait for the save in flight. Its failure is all the more reason for the next, and so is raised after that."""
+        try:
+            with self._ranks.keeping_step():
+                self._finish_flight()
+        except CheckpointError:
+            yield
+            raise
+        yield
 
     def _finish_flight(self) -> None:
         if (flight := self._flight) is None:
@@ -304,9 +313,7 @@ class CheckpointManager:
     def _save_and_stop(self, number: int, state: Any, metrics: Mapping[str, Any] | None, called: float) -> None:
         """The root may be a disk that goes with the node, so this step is archived before any other, and at once."""
         self.preempted = True
-        try:
-            self._make_way(number)
-        finally:  # an earlier save's failure is all the more reason for this one
+        with self._after_the_last_save():
             with self._archiver.paused() if self._archiver else contextlib.nullcontext():
                 self._start(number, state, metrics, called, blocking=True)
                 self._finish_flight()
@@ -319,7 +326,7 @@ class CheckpointManager:
     def _start(self, number: int, state: Any, given: Mapping[str, Any] | None, called: float, blocking: bool) -> None:
         position = self._position = self._position or self._start_afresh()
         leads, base = self._ranks.rank == 0, position.base
-        step, line = position.advance(number, self._job, next(self._serials))
+        step, line = position.advance(number, self._job, self._ranks.meetings)
         try:
             metrics = parse_metrics(given)
         except CheckpointError:

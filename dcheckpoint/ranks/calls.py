@@ -7,11 +7,11 @@ late if its call is on record as abandoned and it has run no collective that the
 """
 
 import secrets
-from typing import Any
 
 import msgspec
 import torch.distributed as dist
 
+from dcheckpoint import torch_private
 from dcheckpoint.ranks.connection import TimedStore
 
 
@@ -45,7 +45,7 @@ class Calls:
     def begin(self, label: str, group: dist.ProcessGroup | None) -> Call:
         self.number += 1
         caught_up, self._caught_up = self._caught_up, False
-        return Call(label, self.number, self._job, _collectives_run(group), caught_up, self.meetings)
+        return Call(label, self.number, self._job, torch_private.collectives_run(group), caught_up, self.meetings)
 
     def common(self, calls: list[Call]) -> Call:
         """On the first rank, when all have come: where they go on counting from."""
@@ -80,10 +80,3 @@ def is_late(store: TimedStore, call: Call, other: Call) -> bool:
 
 def _key(job: str, number: int) -> str:
     return f"abandoned/{job}/{number}"
-
-
-def _collectives_run(group: Any) -> int:
-    try:
-        return group._get_sequence_number_for_group()
-    except (AttributeError, RuntimeError):  # only gloo, NCCL and UCC count them
-        return 0
