@@ -73,13 +73,13 @@ def clear(run: Run, plan: Plan, stop: Callable[[], bool] = lambda: False, pruned
         if stop():
             return
         started = time.perf_counter()
-        size = _remove(run, step)
+        size = remove(run, step)
         if step in removed:
             pruned(step, size, time.perf_counter() - started)
     journals.erase(run.root, _stale(run, removed.union(plan.debris)))
 
 
-def _remove(run: Run, step: Step) -> int:
+def remove(run: Run, step: Step) -> int:
     """Remove the step's own files, and give their size. Those that others put in its folder stay."""
     root = run.root
     # The mark goes before the manifest, or a kill between the two would look like damage.

@@ -103,15 +103,15 @@ def _ambush(delay: float) -> None:
     while not any(map(removing, sys._current_frames().values())):
         time.sleep(0.0005)
     time.sleep(delay)
-    os.kill(os.getpid(), signal.SIGUSR1)
+    os.kill(os.getpid(), signal.SIGUSR2)
 
 
 def _victim(
     rank: int, run: Run, number: int, arrangement: Arrangement, may_fail: bool, ambush: float | None = None
 ) -> None:
     with run.diary.with_name(f"stacks-{rank}").open("w") as stacks:
-        # SIGUSR1 still ends the process with no clean-up, as SIGKILL does, but shows where its threads were.
-        faulthandler.register(signal.SIGUSR1, stacks, chain=True)
+        # SIGUSR2 still ends the process with no clean-up, as SIGKILL does, but shows where its threads were.
+        faulthandler.register(signal.SIGUSR2, stacks, chain=True)
         if rank == 0 and ambush is not None:
             threading.Thread(target=_ambush, args=(ambush,), daemon=True).start()
         try:
@@ -146,7 +146,7 @@ def _kill_all(run: Run, number: int, arrangement: Arrangement, draw: random.Rand
     """Gives what the first rank was doing."""
     if run.overwrites or draw.random() >= AMBUSH_SHARE:
         job = _start(run, number, arrangement, draw, may_fail=False)
-        os.kill(job.processes[0].pid, signal.SIGUSR1)
+        os.kill(job.processes[0].pid, signal.SIGUSR2)
         for process in job.processes[1:]:
             process.kill()
     else:

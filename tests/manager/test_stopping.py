@@ -122,12 +122,24 @@ def test_a_slow_archive_is_waited_for_past_the_timeout(tmp_path, s3, preempted):
     far = s3.new_bucket()
     with Proxy(s3.endpoint, bandwidth=4e6) as proxy:
         options = {"archive": far, "archive_storage_options": proxy.options | {"config_kwargs": {"read_timeout": 60}}}
-        with dc.CheckpointManager(tmp_path, timeout=3, **options) as manager:
+        with dc.CheckpointManager(tmp_path, timeout=3, max_shard_size="1MB", **options) as manager:
             manager.restore({})
             if preempted:
                 manager.request_stop()
             manager.save(1, model_at(1, size=4_000_000))
     assert dc.verify(f"{far}/{folders(tmp_path)[0].name}", storage_options=s3.options).ok
+
+
+def test_an_upload_shows_progress_before_it_ends(s3):
+    with Proxy(s3.endpoint, bandwidth=1e6) as proxy:
+        store = open_store(s3.new_bucket(), proxy.options)
+        upload = threading.Thread(target=store.child("step").put, args=("file", bytes(64 << 20)))
+        upload.start()
+        eventually(store.bytes_sent)
+        assert store.bytes_sent() < 64 << 20
+        proxy.bandwidth = None
+        upload.join()
+    assert store.bytes_sent() == 64 << 20
 
 
 def test_an_archive_that_takes_bytes_and_then_refuses_them_is_given_up(tmp_path, s3):
