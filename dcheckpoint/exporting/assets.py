@@ -14,6 +14,7 @@ from dcheckpoint import dtypes
 from dcheckpoint.errors import CheckpointError, NotFoundError
 from dcheckpoint.exporting.selection import FLOATS
 from dcheckpoint.formats.catalog import Catalog, StoredTensor
+from dcheckpoint.formats.hf import WEIGHTS_FILE_KEY
 from dcheckpoint.sharding.box import Box
 from dcheckpoint.sizes import MIB, format_size
 from dcheckpoint.storage import Store
@@ -32,7 +33,6 @@ _OF_THE_CHECKPOINT = re.compile(
     r".*\.index(\.\w+)?\.json|manifest\.json|trainer_state\.json|topo_.*|latest_.*|zero_to_fp32\.py"
 )
 _TEMPLATES = "additional_chat_templates"
-_WEIGHTS_FILE_KEY = "transformers_weights"
 _UNORDERED_KEYS = ("target_modules", "exclude_modules")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _QUANTIZER_KEYS = ("quantization_config", "quantization", "gptq_bits", "gptq_groupsize", "gptq_version")
@@ -94,11 +94,11 @@ def with_quantizer(files: Mapping[str, bytes], method: str, options: Mapping[str
 def with_weights_file(config: bytes, name: str | None) -> bytes:
     """`config`, telling transformers to load the file `name`, or with None the usual files."""
     if name is not None:
-        return _encoded((config_in({CONFIG: config}) or {}) | {_WEIGHTS_FILE_KEY: name})
-    if _WEIGHTS_FILE_KEY.encode() not in config:
+        return _encoded((config_in({CONFIG: config}) or {}) | {WEIGHTS_FILE_KEY: name})
+    if WEIGHTS_FILE_KEY.encode() not in config:
         return config
     settings = config_in({CONFIG: config}) or {}
-    return _encoded(settings) if settings.pop(_WEIGHTS_FILE_KEY, None) else config
+    return _encoded(settings) if settings.pop(WEIGHTS_FILE_KEY, None) else config
 
 
 def mean_the_same(first: bytes, second: bytes) -> bool:

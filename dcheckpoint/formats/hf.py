@@ -1,7 +1,7 @@
 """Hugging Face folders, and files of weights on their own."""
 
-import contextlib
 import dataclasses
+import json
 import re
 
 import msgspec
@@ -9,11 +9,13 @@ import msgspec
 from dcheckpoint.errors import CheckpointError, DamagedError, some
 from dcheckpoint.formats import safetensors_file, torch_file
 from dcheckpoint.formats.catalog import Catalog, DataFile
-from dcheckpoint.formats.source import Folder, Span, inside, parsing, refuse_pointer, text_of
+from dcheckpoint.formats.source import MALFORMED, METADATA_LIMIT, Folder, Span, inside, parsing, refuse_pointer, text_of
 from dcheckpoint.formats.trees import in_model
-from dcheckpoint.sizes import MIB
 
 FORMAT = "hf"
+
+WEIGHTS_FILE_KEY = "transformers_weights"
+"""The setting by which a config names its weights."""
 
 _STANDARD = [
     name + index
@@ -38,18 +40,24 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class _Config(msgspec.Struct):
-    transformers_weights: str | None = None
-
-
 def standard_file(folder: Folder) -> str | None:
     """The weights or index that transformers, diffusers or peft would take."""
-    if "config.json" in folder.files and folder.files["config.json"] < MIB:
-        with contextlib.suppress(msgspec.DecodeError, RecursionError):  # weights open whatever lies beside them
-            named = msgspec.json.decode(folder.store.read("config.json", MIB), type=_Config).transformers_weights
-            if named and folder.store.stat(inside(named, folder.store.where("config.json"))):
-                return named
-    return next((name for name in _STANDARD if name in folder.files), None)
+    return _named_by_config(folder) or next((name for name in _STANDARD if name in folder.files), None)
+
+
+def _named_by_config(folder: Folder) -> str | None:
+    """The file to which the folder's config sends transformers, if it names one that is there."""
+    if not 0 < folder.files.get("config.json", 0) <= METADATA_LIMIT:
+        return None
+    config = folder.store.read("config.json", METADATA_LIMIT)
+    if WEIGHTS_FILE_KEY.encode() not in config:
+        return None
+    try:
+        named = json.loads(config)[WEIGHTS_FILE_KEY]  # unlike msgspec, this takes the Infinity in some models' configs
+    except (*MALFORMED, RecursionError):  # weights open whatever lies beside them
+        return None
+    name = named and inside(named, folder.store.where("config.json"))
+    return name if name and folder.store.stat(name) else None
 
 
 def other_file(folder: Folder) -> str | None:

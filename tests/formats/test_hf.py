@@ -40,6 +40,26 @@ def test_precedence(tmp_path):
     assert list(dc.open(tmp_path)) == ["model/only"]
 
 
+@pytest.mark.parametrize(
+    ("settings", "taken"),
+    [
+        ({}, "named"),
+        ({"transformers_weights": "./named.safetensors"}, "named"),
+        ({"time_step_limit": [0.0, float("inf")]}, "named"),
+        ({"id2label": dict.fromkeys(range(22_000), "a class of ImageNet-21k" * 3)}, "named"),
+        ({"transformers_weights": "absent.safetensors"}, "model"),
+        ({"transformers_weights": None}, "model"),
+    ],
+    ids=["plain", "dotted", "infinity", "large", "absent", "null"],
+)
+def test_a_config_may_name_the_weights(tmp_path, settings, taken):
+    for stem in ("model", "named"):
+        save_file({stem: torch.ones(1)}, tmp_path / f"{stem}.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"transformers_weights": "named.safetensors"} | settings))
+    checkpoint = dc.open(tmp_path)
+    assert (list(checkpoint), checkpoint.catalog.file) == ([f"model/{taken}"], f"{taken}.safetensors")
+
+
 def test_hub_cache_of_links(tmp_path):
     expected = hf_sharded(tmp_path / "blobs")
     (tmp_path / "snapshot").mkdir()
