@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dcheckpoint.cli.output import counted, table
-from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, some
+from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, StorageError, some
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats.checksums import check_sizes
 from dcheckpoint.manager import journal as journals
@@ -68,9 +68,14 @@ def listing(root: Store, ask_archive: bool, options: Mapping[str, Any]) -> Repor
     archived = run.journal.marks[Mark.ARCHIVED]
     # An archive on a disk costs little to ask, and needs no credentials.
     if archive and (ask_archive or locate(archive).protocol == "file"):
-        far = steps.survey(open_store(archive, options))
-        archived = _whole(far, far.steps if ask_archive else [step for step in far.steps if step in homes])
-        homes |= {step: far for step in archived if ask_archive and step not in run.folders}
+        try:
+            far = steps.survey(open_store(archive, options))
+            archived = _whole(far, far.steps if ask_archive else [step for step in far.steps if step in homes])
+            homes |= {step: far for step in archived if ask_archive and step not in run.folders}
+        except StorageError as error:
+            if ask_archive:
+                raise
+            log.warning("going by the run's own record of what is archived: %s", error)
     ordered = steps.trace(homes, run.journal.lines)
 
     def details_of(at: int) -> steps.Details:

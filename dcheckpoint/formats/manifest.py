@@ -35,7 +35,7 @@ WEIGHTS_ONLY = "weights_only"
 """The note that marks a converted published model, which may lack tied twins or a prefix."""
 
 NAN = "nan"
-"""The note that names some of the weights which hold NaN. Only the manager looks for them."""
+"""The note that names some of the weights which hold NaN. It is absent if nobody looked."""
 
 DATA_FILE = re.compile(r"(model|frozen|optimizer|values)-\d{5,}-\d+-(?P<id>[0-9a-f]{12})\.safetensors")
 """The names of data files. `id` is that of the save which wrote the file."""

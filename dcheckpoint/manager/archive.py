@@ -22,6 +22,7 @@ from dcheckpoint.manager.steps import Details, Run, survey, was_pruned
 from dcheckpoint.progress import log
 from dcheckpoint.ranks import Ranks
 from dcheckpoint.storage import Store, removal
+from dcheckpoint.threads import run_all
 
 _FIRST_PAUSE, _LAST_PAUSE = 0.25, 60.0
 _NOT_STARTED = "a job that only restores copies nothing. Any call of save() goes on with the copy"
@@ -54,6 +55,9 @@ class Archiver:
         """Steps that the archive's own rules have removed, and that are not to be copied again."""
         self._unfit: set[Step] = set()
         """Steps whose copy in the root is damaged."""
+        self._looked_at: set[Step] = set()
+        self._torn: set[Step] = set()
+        """Steps whose copy in the archive lacks a file, and is to be mended from the root's."""
         self._proven: Step | None = None
         """The newest step of this job's that it has copied, and so knows to be sound in the archive."""
         self._damaged: dict[int, str] = {}
@@ -164,6 +168,7 @@ class Archiver:
         self._check_running()
         if line:
             self._claim(there, line)
+        self._find_torn(there)
         with keeper.lock:
             here = survey(keeper.root, quick=True)
             if keeper.line != line:
@@ -173,13 +178,15 @@ class Archiver:
             self._unfit.intersection_update(here.folders)
             self._dropped.intersection_update(here.folders)
             wanted = keeper.retention.wanted(here)
-            settled = {*there.steps, *self._dropped, *self._unfit}
+            archived = set(there.steps) - self._torn
+            settled = archived | self._dropped | self._unfit
             owed = [step for step in wanted if step not in settled]
             urgent = {*wanted[-1:], keeper.retention.newest_good(here)}
             waived = set(wanted).difference(owed)
-            self._mark(here, set(there.steps), waived)
+            self._mark(here, archived, waived)
         # A step whose folder has vanished from the archive must not look committed while it is copied again.
-        journals.erase(self.store, [Mark.DONE.on(step) for step in owed if step in there.journal.marks[Mark.DONE]])
+        vanished = there.journal.marks[Mark.DONE] - there.folders
+        journals.erase(self.store, [Mark.DONE.on(step) for step in vanished.intersection(owed)])
         oldest = min((step.order.epoch for step in [*owed, *there.steps]), default=here.epoch + 1)
         for missing in here.journal.lines - there.journal.lines:
             if oldest <= missing.epoch <= (line.epoch if line else here.epoch):
@@ -205,7 +212,21 @@ class Archiver:
         if unseen or there.epoch > line.epoch:
             raise SupersededError(self.store)
         if not claimed:
-            journals.take(self.store, there.journal, line, Claim(line.job))
+            journals.take(self.store, there.journal, line, Claim(line.job, run=self._keeper.run))
+            self._dropped.clear()  # a rollback may have made one of them the newest good step again
+
+    def _find_torn(self, there: Run) -> None:
+        """Check, once in a job, that the copies which let the root's steps go have all their files."""
+
+        def look(step: Step, worker: int) -> None:
+            if self._keeper.root.child(step.folder).stat(manifests.NAME):
+                try:
+                    check_sizes(folder := self.store.child(step.folder), manifests.read(folder))
+                except (DamagedError, NotFoundError):
+                    self._torn.add(step)
+            self._looked_at.add(step)
+
+        run_all([step for step in there.steps if step not in self._looked_at], look, self.store.concurrency)
 
     def _mark(self, here: Run, archived: set[Step], waived: set[Step]) -> None:
         """Make the root's marks say which steps the archive has, and which others it is not owed."""
@@ -224,13 +245,11 @@ class Archiver:
             self._emit(Event("pruned", step.step, "archive", size, seconds))
 
         try:
-            # The metrics of the steps that are yet to come must not pass for leftovers.
-            there = replace(there, unfinished=there.unfinished.union(owed))
             plan = self._retention.plan(there, self._proven)
             if plan.removed:
                 self._dropped.update(plan.removed)
                 with self._keeper.lock:
-                    self._mark(here, set(plan.kept), waived)
+                    self._mark(here, set(plan.kept) - self._torn, waived)
             debris = list(there.unfinished.difference(owed))
             retention.clear(there, replace(plan, debris=debris), self._stop.is_set, tell)
         except CheckpointError as error:
@@ -259,6 +278,8 @@ class Archiver:
         self._check_running()
         target.put(manifests.NAME, data)
         journals.write(self.store, Mark.DONE.on(step))
+        self._looked_at.add(step)
+        self._torn.discard(step)
         self._retention.learn(step, Details.of(manifest))
         line = self._keeper.line
         if line and step.order.epoch == line.epoch and (self._proven is None or self._proven.order < step.order):

@@ -14,7 +14,7 @@ from dcheckpoint.manager import journal as journals
 from dcheckpoint.manager import retention
 from dcheckpoint.manager.events import Emit, Event
 from dcheckpoint.manager.journal import Claim, Line, Mark, Step, SupersededError
-from dcheckpoint.manager.planning import Plan, Retention
+from dcheckpoint.manager.planning import Plan, Retention, dead
 from dcheckpoint.manager.policy import Metrics, Policy
 from dcheckpoint.manager.reuse import Donors, Offer, Offers
 from dcheckpoint.manager.steps import Details, Run, survey
@@ -44,6 +44,9 @@ class Keeper:
         self.committed = False
         """Whether that line has a step yet."""
         self.restored = False
+        self.run: str | None = None
+        """The run's id."""
+        self._saving: Step | None = None
         self.on_change: Callable[[], object] = lambda: None
         """Is called when the root has a new step, or a step has new metrics."""
         self.veto: CheckpointError | None = None
@@ -56,19 +59,19 @@ class Keeper:
         self._unrecorded: dict[Step, tuple[int, Metrics]] = {}
         self._warned: set[str] = set()
 
-    def resume(self, epoch: int, restored: bool, step: Step | None = None) -> None:
+    def resume(self, epoch: int, restored: bool, step: Step | None = None, run: str | None = None) -> None:
         """Note that the job has seen what the epochs up to `epoch` saved, and so may supersede them.
 
-        `step` is the one that it has loaded, if that came from the root.
+        `step` is the one that it has loaded, if that came from the root, and `run` the id that it found.
         """
         self._known_epoch, self.restored, self._proven = epoch, restored, step
-        self.line, self.committed, self.veto = None, False, None
+        self.line, self.committed, self.veto, self.run = None, False, None, run
 
     def begin(self, step: Step, line: Line, metrics: Metrics) -> list[Offer]:
         """Make sure that the root is this job's, and give the files that the step may reuse."""
         if self.veto:
             raise CheckpointError(str(self.veto))
-        run = survey(self.root, quick=True)
+        self._saving, run = step, survey(self.root, quick=True)
         if run.epoch > self._known_epoch and run.epoch != line.epoch:
             raise SupersededError(self.root)
         if line not in run.journal.lines or self._known_epoch < line.epoch:
@@ -145,11 +148,18 @@ class Keeper:
                 log.warning("Old steps stay in %s for now: %s", self.root.url, error)
 
     def make_room(self) -> bool:
-        """Remove one step that no rule keeps, if need be the oldest that the archive is owed. Gives whether it did."""
+        """Free some of the root's disk, and give whether that was possible.
+
+        The files of dead saves go first, then a step that nothing keeps, then the oldest that the archive is owed.
+        """
         with self.lock:
             run = survey(self.root, quick=True)
             if run.epoch > max(self._known_epoch, self.line.epoch if self.line else 0):
                 return False
+            # The claim of this job, which may be what needs the room, ends any save that has not ended yet.
+            if debris := dead(run, horizon=self._saving.order if self._saving else None):
+                retention.clear(run, Plan(run.steps, [], [], debris))
+                return True
             owed = set(self.retention.owed(run))
             plan = self.retention.plan(run, self._proven, keep_owed=False)
             if not plan.removed:
@@ -183,8 +193,12 @@ class Keeper:
             log.warning(text)
 
     def _claim(self, run: Run, line: Line) -> Run:
+        earlier, claim = journals.read_claim(self.root, run.journal), self._own_claim
+        self.run = self.run or (earlier and earlier.run) or claim.job
         with self.lock:
-            claim = self.retention.claim = self._own_claim if self._own_claim.archive else self._inherit_debt(run)
+            if earlier and not claim.archive:
+                claim = self._inherit_debt(run, earlier)
+            claim = self.retention.claim = msgspec.structs.replace(claim, run=self.run)
         with_room(lambda: journals.take(self.root, run.journal, line, claim), self.make_room)
         self._known_epoch = line.epoch
         run = survey(self.root, quick=True)
@@ -197,10 +211,9 @@ class Keeper:
             log.warning("The debris of dead saves stays in %s for now: %s", self.root.url, error)
         return run
 
-    def _inherit_debt(self, run: Run) -> Claim:
+    def _inherit_debt(self, run: Run, earlier: Claim) -> Claim:
         """The claim of a job with no archive. It passes on what an earlier job's archive is still owed."""
-        earlier = journals.read_claim(self.root, run.journal)
-        if earlier is None or not (owed := Retention(Policy(), earlier).owed(run)):
+        if not (owed := Retention(Policy(), earlier).owed(run)):
             return self._own_claim
         self._warn_once(
             "debt",

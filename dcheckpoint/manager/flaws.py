@@ -32,11 +32,17 @@ def flaws_of(manifest: Manifest) -> dict[Flaw, str]:
     found = {}
     if diverged := _diverged(manifest):
         found[Flaw.DIVERGED] = f"has parameters that differ between ranks ({some(diverged, 3)})"
-    if isinstance(weights := manifest.notes.get(NAN), list) and weights:
+    if weights := nan_in(manifest):
         found[Flaw.NAN] = f"has NaN in {some(weights, 3)}"
     if not manifest.tensors:
         found[Flaw.EMPTY] = "has no tensor"
     return found
+
+
+def nan_in(manifest: Manifest) -> list[str] | None:
+    """The weights in which the save found NaN, or None if it did not look."""
+    noted = manifest.notes.get(NAN)
+    return list(map(str, noted)) if isinstance(noted, list) else None
 
 
 def _diverged(manifest: Manifest) -> list[str]:

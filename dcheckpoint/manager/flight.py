@@ -19,7 +19,7 @@ class Flight:
 
     def __init__(self, step: Step, metrics: Metrics, called: float, emit: Emit) -> None:
         self.step, self.metrics = step, metrics
-        self.revision: int | None = 0
+        self.revision = 0
         self._called, self._emit = called, emit
         self._caller = threading.current_thread()
         self._stall = 0.0

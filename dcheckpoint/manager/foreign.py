@@ -1,4 +1,4 @@
-"""Making sure that a root with no committed step is really a new run, and not the wrong path to an old one."""
+"""Noticing a wrong path: a root with no step that is not really a new run, or an archive of another run."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, StorageError
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.manager import journal as journals
-from dcheckpoint.manager.steps import survey
+from dcheckpoint.manager.steps import Run, survey
 from dcheckpoint.storage import Entry, Store
 from dcheckpoint.storage.local import LocalStore
 from dcheckpoint.threads import run_all
@@ -23,7 +23,8 @@ _STEP_LIKE = re.compile(
     r"(?i)(?<![a-z])(steps?|iter|iteration|epoch|last|latest|best|final|snapshot)(?![a-z])"
     r"|checkpoint|ckpt|^\d+$|^(lightning_logs|version_\d+)$"
 )
-_WEIGHTS = re.compile(r"[^.].*\.(safetensors|bin|pt|pth|pth\.tar|ckpt)")
+_STARTING_POINT = re.compile(r"(?i)base|pretrained|init|teacher|reference")
+_WEIGHTS = re.compile(r"[^.].*\.(safetensors|pt|pth|pth\.tar|ckpt)")
 _PUBLISHED = re.compile(r"(adapter_|(diffusion_)?pytorch_)?model\.(safetensors|bin)(\.index\.json)?")
 # Only training leaves these: DCP, transformers' Trainer, Accelerate, Megatron, DeepSpeed, InternLM and ColossalAI.
 _TRAINING_STATE = re.compile(
@@ -81,6 +82,29 @@ def refuse_file(root: Store) -> None:
         )
 
 
+def common_run(root: Run, archive: Run) -> str | None:
+    """The id of the run that a root and its archive hold, if it has one yet. Raises if they hold two runs."""
+    claims = [journals.read_claim(run.root, run.journal) for run in (root, archive) if run.history]
+    ids = [claim.run for claim in claims if claim and claim.run]
+    if len(ids) == 2:
+        unrelated = ids[0] != ids[1]
+    else:  # all that shows it then is an epoch that each gave to another job, and no job in common
+        ours, theirs = _jobs_of(root), _jobs_of(archive)
+        unrelated = ours.isdisjoint(theirs) and not dict(ours).keys().isdisjoint(dict(theirs))
+    if unrelated:
+        raise CheckpointError(
+            f"The archive {archive.root.url} holds another run than {root.root.url} does. Give each run an archive of "
+            "its own, or use an empty root to go on from the archive's run"
+        )
+    return ids[0] if ids else None
+
+
+def _jobs_of(run: Run) -> set[tuple[int, str]]:
+    """The epochs in which something was saved, each with its job."""
+    lines = run.journal.lines if run.history else ()
+    return {(step.order.epoch, step.order.job) for step in run.history} | {(line.epoch, line.job) for line in lines}
+
+
 def _refuse_if_dangling(path: str) -> None:
     if os.path.islink(path) and not os.path.exists(path):
         raise StorageError(
@@ -95,7 +119,8 @@ def _search(folder: Store, depth: int) -> _Find | None:
     names = [entry.name for entry in entries]
     if depth and any(map(journals.parse_folder, names)) and survey(folder).history:
         return _Find(folder.url, is_run=True)
-    is_step = bool(depth and _STEP_LIKE.search(folder.parent()[1]))
+    own_name = folder.parent()[1]
+    is_step = bool(depth and _STEP_LIKE.search(own_name) and not _STARTING_POINT.search(own_name))
     # A folder of weights alone is often the base model that a new run starts from, unless it is named like a step.
     has_weights = any(map(_PUBLISHED.fullmatch, names)) and (is_step or not depth)
     if has_weights or any(map(_TRAINING_STATE.fullmatch, names)) or _is_native(folder, names):

@@ -144,9 +144,9 @@ class CheckpointManager:
             self._tell(Event("failed", number, error=str(error)))
             raise
         in_root = choice.place == 0
-        self._position = Position(choice.epoch, choice.step, None, choice.metrics, choice.revision if in_root else None)
+        self._position = Position(choice.epoch, choice.step, None, choice.metrics, choice.revision)
         self.report, self._schedule.previous = report, report.step
-        self._keeper.resume(choice.epoch, restored=True, step=choice.step if in_root else None)
+        self._keeper.resume(choice.epoch, restored=True, step=choice.step if in_root else None, run=choice.run)
         self._alarms.restart_timer()
         if self._archiver:
             self._archiver.skip(choice.damaged)
@@ -348,7 +348,7 @@ class CheckpointManager:
         """Add metrics to the step that was saved or restored last, if `number` is that step."""
         latest = self._flight or self._position
         step = self._flight.step if self._flight else self._position.base if self._position else None
-        if latest is None or latest.revision is None or step is None or step.step != number:
+        if latest is None or step is None or step.step != number:
             return
         metrics = {**latest.metrics, **parse_metrics(given)}
         if repr(metrics) != repr(latest.metrics):  # unlike ==, this takes NaN to be itself

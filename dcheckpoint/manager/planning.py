@@ -126,9 +126,9 @@ class Retention:
         return chosen
 
 
-def dead(run: Run) -> list[Step]:
-    """The saves that can no longer commit: a later one has, or a later job has claimed the root."""
-    horizon = max([Order(run.epoch, 0, ""), *(step.order for step in run.history[-1:])])
+def dead(run: Run, horizon: Order | None = None) -> list[Step]:
+    """The unfinished saves before `horizon`. By default, those that a later commit or a later job's claim has ended."""
+    horizon = horizon or max([Order(run.epoch, 0, ""), *(step.order for step in run.history[-1:])])
     saves = run.unfinished - run.journal.marks[Mark.COPYING]
     over = (step for step in saves if step.order < horizon and not removal.leads_outside(run.root, step.folder))
     return sorted(over, key=lambda step: step.order)

@@ -20,8 +20,8 @@ class Position:
     line: Line | None = None
     metrics: Metrics = field(default_factory=dict)
     """Those of `base`."""
-    revision: int | None = 0
-    """How often `base` got more metrics after it was saved. None if it is not in the root."""
+    revision: int = 0
+    """How often `base` got more metrics after it was saved."""
     saved: bool = False
     """Whether this job saved `base`."""
 

@@ -1,4 +1,4 @@
-"""Which step a job resumes from. Nothing here writes, or imports torch."""
+"""Which step a job resumes from. Nothing here writes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +36,8 @@ class Choice:
     """What is wrong with each step that was passed over, or with one of its copies."""
     advice: str = ""
     """What to do if this step does not fit the state."""
+    run: str | None = None
+    """The run's id, if there is an archive and either place has one."""
 
 
 class _PrunedError(Exception):
@@ -72,6 +74,7 @@ class Search:
             )
 
     def _survey(self) -> list[Run]:
+        foreign.refuse_dangling(self._places[0])
         runs = [survey(self._places[0])]
         if runs[0].epoch and not runs[0].history:  # the two listings may have missed a running job's only step
             runs = [survey(self._places[0])]
@@ -95,6 +98,7 @@ class Search:
                 foreign.refuse_other_checkpoints(store)
             if self._number is None:
                 return Choice(epoch)
+        run_id = foreign.common_run(*runs) if len(runs) > 1 else None
         if self._number is None:
             steps = [step for step in reversed(history) if not step.abandoned or step.replaced]
         else:
@@ -123,6 +127,7 @@ class Search:
             damaged=[step for step, place in self._damaged if place == 0],
             skipped=skipped,
             advice=self._advice(runs, steps) if Flaw.DIVERGED in found_details.flaws else "",
+            run=run_id,
         )
 
     def _first_fit(self, runs: list[Run], steps: list[Step]) -> tuple[tuple[Copy, Details] | None, dict[int, str]]:
@@ -150,13 +155,17 @@ class Search:
 
     def _copies(self, runs: list[Run], steps: list[Step]) -> Iterator[tuple[Copy, Details]]:
         """Each copy of `steps` whose manifest can be read, the root's before the archive's."""
-        held = [set(run.history) for run in runs]
+        held, suspects = [set(run.history) for run in runs], list[str]()
         for step in steps:
             for place, run in enumerate(runs):
                 if step not in held[place]:
                     continue
                 try:
-                    yield (step, place), details(run.root, step, run.journal.revision(step))
+                    found = details(run.root, step, run.journal.revision(step))
+                    if found.nan is None and (nan := _holding_nan(run.root.child(step.folder), suspects)):
+                        found.flaws[Flaw.NAN] = f"has NaN in {nan}"
+                    suspects = found.nan or suspects
+                    yield (step, place), found
                 except (DamagedError, NotFoundError) as error:
                     self.reject(step, place, str(error))
                     if (step, place) not in self._damaged:
@@ -165,3 +174,15 @@ class Search:
     def _advice(self, runs: list[Run], steps: list[Step]) -> str:
         good = next((copy[0] for copy, found in self._copies(runs, steps) if not found.flaw), None)
         return f"The newest step in which the ranks agreed is {good.step}: restore(step={good.step})" if good else ""
+
+
+def _holding_nan(folder: Store, suspects: list[str]) -> str | None:
+    """One of the tensors `suspects` that holds NaN in a step which was not checked when it was saved.
+
+    If a newer step's NaN has always been there, as in padding, going back to this step would only lose work.
+    """
+    if not suspects:
+        return None
+    from dcheckpoint.weights.verify import holds_nan  # this brings torch
+
+    return next((name for name in suspects if holds_nan(folder, name)), None)

@@ -28,16 +28,16 @@ def prune(root: Store, policy: Policy, *, dry_run: bool = False, keep_owed: bool
     """Remove the steps that `policy` does not keep, and the debris of dead saves.
 
     This is safe beside a running job: it touches no save in flight and, with `keep_owed`, no step that is owed to the
-    archive. It first reads all of the newest good step, and refuses if that is damaged.
+    archive. It first reads all of the newest step and the newest good one, and refuses if either is damaged.
     """
     run = survey(root)
     retention = Retention(policy, journals.read_claim(root, run.journal))
     newest = retention.newest_good(run)
     plan = retention.plan(run, newest, keep_owed=keep_owed)
-    if newest and policy != Policy() and Flaw.UNREADABLE in retention.details(run, run.lineage[-1]).flaws:
-        _prove(root, run.lineage[-1])  # which says what is wrong with it
-    if newest and plan.removed:
-        _prove(root, newest)
+    # A job resumes from one of these two: from the last if it has no flaw, or is told to accept it.
+    for step in dict.fromkeys(filter(None, [*run.lineage[-1:], newest])):
+        if plan.removed or (policy != Policy() and Flaw.UNREADABLE in retention.details(run, step).flaws):
+            _prove(root, step)
     if not dry_run:
         clear(run, plan)
     return plan
@@ -111,12 +111,12 @@ def _stale(run: Run, removed: set[Step]) -> list[str]:
         Mark.WAIVED: marks[Mark.WAIVED] - there,
         Mark.GONE: marks[Mark.GONE] - run.folders,
     }
-    # A step may get its metrics before its save has made a folder.
+    # A step that is not here may be in the archive, or its save may not have made a folder yet.
     metrics = [
         journals.metrics_name(step, revision)
         for step, revisions in journal.metrics.items()
         for revision in revisions
-        if revision < max(revisions) or (step not in there and step.order < steps[-1].order)
+        if revision < max(revisions) or step in removed or step in vanished
     ]
     oldest = min(step.order.epoch for step in there)
     return [

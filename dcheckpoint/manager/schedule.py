@@ -1,6 +1,7 @@
 """Deciding what a call of `save` does. Every rank comes to the same decision."""
 
 import enum
+import time
 from typing import Any
 
 from dcheckpoint.manager.accumulation import Accumulation
@@ -21,11 +22,12 @@ class Schedule:
 
     def __init__(self, ranks: Ranks, alarms: Alarms, every: int | None) -> None:
         self._ranks, self._alarms, self._every = ranks, alarms, every
-        self._accumulation = Accumulation(ranks.timeout)
+        self._accumulation = Accumulation()
         self.previous: int | None = None
         """The step of the last call, or the one that was restored since."""
         self._held: frozenset[Alarm] = frozenset()
         """Alarms that have rung, and wait for the end of a gradient accumulation."""
+        self._held_since = 0.0
 
     def decide(self, step: int, state: Any, force: bool, is_saved: bool) -> Action:
         """`is_saved` says that this job has saved `step` already."""
@@ -41,6 +43,8 @@ class Schedule:
         )
         if not (alarms or self._held):
             return Action.SAVE if due else Action.NOTHING
+        if not self._held:
+            self._held_since = time.monotonic()
         self._held |= alarms - {Alarm.FAILURE}
         if self._held and (force or not self._is_accumulating(step)):
             held, self._held = self._held, frozenset()
@@ -50,9 +54,10 @@ class Schedule:
         return Action.RAISE_FAILURE if Alarm.FAILURE in alarms else Action.NOTHING
 
     def _is_accumulating(self, step: int) -> bool:
+        holds_back = time.monotonic() - self._held_since < self._accumulation.patience()
         try:
             with self._ranks.begin(f"deciding whether to save step {step}") as operation:
-                return operation.agree(self._accumulation.is_under_way(), any, (bool, bool), last=True)
+                return operation.agree(holds_back, any, (bool, bool), last=True)
         except BaseException:
             # The ranks may not all have heard the answer. Only a signal is worth another try.
             self._held &= {Alarm.SIGNAL}

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from dcheckpoint.errors import DamagedError
+from dcheckpoint.errors import DamagedError, NotFoundError
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.manager import journal as journals
-from dcheckpoint.manager.flaws import Flaw, flaws_of
+from dcheckpoint.manager.flaws import Flaw, flaws_of, nan_in
 from dcheckpoint.manager.journal import Journal, Line, Mark, Order, Step
 from dcheckpoint.manager.policy import Metrics
 from dcheckpoint.progress import log
@@ -59,6 +59,8 @@ class Details:
     size: int
     metrics: Metrics
     flaws: dict[Flaw, str] = field(default_factory=dict)
+    nan: list[str] | None = None
+    """Some of the weights that hold NaN, or None if the save did not look."""
 
     @classmethod
     def of(cls, manifest: manifests.Manifest) -> "Details":
@@ -66,7 +68,7 @@ class Details:
         pairs = noted.items() if isinstance(noted, dict) else ()
         # JSON has no NaN or infinity, so these were written as null.
         metrics = {name: value if isinstance(value, float) else math.nan for name, value in pairs}
-        return cls(manifest.size, metrics, flaws_of(manifest))
+        return cls(manifest.size, metrics, flaws_of(manifest), nan_in(manifest))
 
     @property
     def flaw(self) -> Flaw:
@@ -147,6 +149,9 @@ def amended(root: Store, step: Step, revision: int, found: Details) -> Details:
     """`found`, with the metrics of the journal's `revision` for the step, if there is one."""
     try:
         return replace(found, metrics=journals.read_metrics(root, step, revision)) if revision else found
+    except NotFoundError:  # a running job has replaced them since the listing
+        latest = journals.read(root).revision(step)
+        return amended(root, step, latest, found) if latest > revision else found
     except DamagedError as error:
         log.warning("Step %d goes by the metrics that it was saved with: %s", step.step, error)
         return found

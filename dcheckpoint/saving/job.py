@@ -168,7 +168,7 @@ class Job:
             tilings=list(plan.tables.tilings),
             rank_lists=[list(ranks) for ranks in self._tables.rank_lists],
             files=commit.numbered([file for outcome in outcomes for file in outcome.written], plan.tensors),
-            notes=self.hooks.notes() | ({NAN: nan} if nan else {}),
+            notes=self.hooks.notes() | ({NAN: nan} if self.hooks.looks_for_nan else {}),
         )
         commit.check_visible(self.store, self._manifest)
         return True

@@ -92,3 +92,15 @@ def _read_all(catalog: Catalog) -> None:
         read(batch)
     for value in catalog.values.values():
         value.read()
+
+
+def holds_nan(store: Store, name: str) -> bool:
+    """Whether the checkpoint in `store` has a tensor `name` with NaN in it."""
+    if (tensor := open_catalog(store).tensors.get(name)) is None:
+        return False
+    for box in slabs(Box.whole(tensor.shape), _BATCH_BYTES // tensor.dtype.itemsize):
+        part = torch.empty(box.shape, dtype=tensor.dtype, device="cpu")
+        read([Request(tensor, box, part)])
+        if part.isnan().any():
+            return True
+    return False

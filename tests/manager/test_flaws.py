@@ -12,7 +12,7 @@ import dcheckpoint as dc
 from dcheckpoint.errors import DamagedError, MismatchError
 from dcheckpoint.manager.retention import Policy, prune
 from dcheckpoint.storage import open_store
-from tests.manager.runs import damage, folders, model_at, numbers, resumed
+from tests.manager.runs import damage, eventually, folders, model_at, numbers, resumed
 from tests.support.ranks import run_ranks
 
 NAN = math.nan
@@ -174,3 +174,28 @@ def test_an_adapter_that_is_frozen_for_the_moment_is_refused(tmp_path):
 
     run_ranks(2, job)
     assert numbers(tmp_path) == [1]
+
+
+@pytest.mark.parametrize(("first", "resumes_at"), [(NAN, 3), (1, 1)])
+def test_a_step_that_was_never_checked_is_read_before_it_is_preferred(tmp_path, first, resumes_at):
+    dc.save(model_at(first), tmp_path / "step-00000001-1.1-abcdef")
+    save_values(tmp_path, [NAN, NAN], first=2, keep_last=1)
+    assert resumed(tmp_path)[0] == resumes_at
+
+
+def test_a_rollback_gets_its_step_into_the_archive_again(tmp_path):
+    root, far = tmp_path / "run", tmp_path / "far"
+    with dc.CheckpointManager(root, archive=far, archive_keep_last=1) as manager:
+        for step in (20, 30):
+            manager.save(step, model_at(step))
+            eventually(lambda step=step: numbers(far) == [step] and list(far.glob(f"journal/*{step}-*.done")))
+        manager.restore(model_at(0), step=20)
+        manager.save(21, model_at(NAN))
+    assert resumed(far) == (20, 20)
+
+
+def test_prune_does_not_trust_a_damaged_newest_step_for_having_a_flaw(tmp_path):
+    save_values(tmp_path, [1, 2, NAN, NAN])
+    damage(folders(tmp_path, 4)[0])
+    with pytest.raises(DamagedError, match="step 4 is damaged"):
+        prune(open_store(tmp_path), Policy(1))

@@ -83,7 +83,7 @@ class Months(RuleBasedStateMachine):
             shutil.rmtree(self.home)
 
     def open(self, rules, archive):
-        self.rules, self.archive = rules, archive
+        self.rules, self.archive, self.has_saved = rules, archive, False
         options = {"archive": self.far, "archive_keep_last": 1 if archive == "last" else None} if archive else {}
         self.manager = dc.CheckpointManager(
             self.root, every=None, timeout=0.1 if self.is_down else 60, **rules, **options
@@ -96,6 +96,8 @@ class Months(RuleBasedStateMachine):
             self.is_down = False
         with contextlib.suppress(StorageError):  # the archive is down, or a step is too damaged for it
             self.manager.close()
+            if self.archive and self.has_saved:
+                assert resumed(self.far) == (self.newest_sound_anywhere.step, self.newest_sound_anywhere.value)
 
     @property
     def live(self):
@@ -106,12 +108,17 @@ class Months(RuleBasedStateMachine):
     def good(self):
         return [commit for commit in ancestry(self.newest) if commit.is_good]
 
+    @property
+    def newest_sound_anywhere(self):
+        found = [c for c in ancestry(self.newest) if c.is_good or (self.is_archived(c) and not math.isnan(c.value))]
+        return found[-1]
+
     def is_archived(self, commit):
         places = (self.far, Path(f"{self.far}.aside"))
         return any((place / commit.folder.name / "manifest.json").exists() for place in places)
 
     def commit(self, step, nan, loss):
-        self.saves += 1
+        self.saves, self.has_saved = self.saves + 1, True
         value = math.nan if nan else float(self.saves)
         before = {commit for commit in ancestry(self.base) if commit.is_there}
         good = [commit for commit in ancestry(self.base) if commit.is_good]
@@ -170,12 +177,7 @@ class Months(RuleBasedStateMachine):
             self.base = choices[max(len(choices) - 1 - back, 0)]
             self.manager.restore(state, self.base.step)
         else:
-            reachable = archive and not self.is_down
-            self.base = [
-                commit
-                for commit in ancestry(self.newest)
-                if commit.is_good or (reachable and self.is_archived(commit) and not math.isnan(commit.value))
-            ][-1]
+            self.base = self.newest_sound_anywhere if archive and not self.is_down else self.good[-1]
             self.manager.restore(state)
         assert (self.manager.report.step, state["model"].weight[0].item()) == (self.base.step, self.base.value)
 

@@ -123,6 +123,23 @@ def test_on_a_full_disk_the_oldest_owed_steps_give_way(tmp_path, small_disk):
     assert train(small_disk, [], lambda _: {}) == [2, 5, 7]
 
 
+def test_debris_that_fills_the_disk_to_the_last_block_is_cleared(small_disk):
+    train(small_disk, [1])
+    dead = small_disk / "step-00000002-1.99-abcdef"
+    dead.mkdir()
+    with pytest.raises(OSError, match="No space"):
+        (dead / "model-00000-0-0123456789ab.safetensors").write_bytes(bytes(10**7))
+    assert train(small_disk, [2]) == numbers(small_disk) == [1, 2]
+
+
+def test_a_torn_copy_in_the_archive_is_mended(tmp_path):
+    root, far = tmp_path / "run", tmp_path / "far"
+    train(root, [1, 2], archive=far)
+    next(folders(far, 1)[0].glob("*.safetensors")).unlink()
+    train(root, [3], archive=far)
+    assert restored(far, 1) == 1
+
+
 @pytest.mark.parametrize("order", ["one after the other", "at the same moment"])
 def test_two_jobs_on_a_server_that_ignores_conditions(s3, order):
     root, outcomes = s3.new_bucket(), {}
@@ -197,6 +214,16 @@ def test_a_metric_from_a_second_call_counts_in_later_jobs_and_in_the_archive(tmp
             assert not manager.save(step, model_at(-1), metrics={"loss": torch.tensor(loss)})
     assert numbers(root) == numbers(far) == [20, 40]
     assert len(list(root.glob("journal/*.metrics-*"))) == 2
+
+
+def test_a_step_restored_from_the_archive_takes_a_metric_too(tmp_path):
+    options = {"every": None, "archive": tmp_path / "far", "archive_keep_last": 1, "keep_best": ("loss", "min")}
+    train(tmp_path / "far", [10])
+    with dc.CheckpointManager(tmp_path / "wiped", **options) as manager:
+        manager.save(manager.restore(state_at(0)), state_at(10), metrics={"loss": 0.1})
+        for step in (20, 30):
+            manager.save(step, state_at(step), metrics={"loss": 0.5}, force=True)
+    assert numbers(tmp_path / "far") == [10, 30]
 
 
 def test_a_mistyped_metric_is_named_and_costs_no_best_step(tmp_path, caplog):

@@ -74,8 +74,10 @@ def test_the_way_on_that_the_error_gives_works(s3):
 
 def test_what_a_new_job_has_beside_its_steps_is_no_run(tmp_path):
     files("data/train.bin", "logs/events.out", "config.yaml", "tokenizer/tokenizer.json", "mean.pt")(tmp_path)
-    (tmp_path / "base").mkdir()
-    save_file({"w": weights(1)}, tmp_path / "base/model.safetensors")
+    files("data/0/train.bin", "data/epoch_0.bin")(tmp_path)
+    for base in ("llama", "base-checkpoint"):
+        (tmp_path / base).mkdir()
+        save_file({"w": weights(1)}, tmp_path / base / "model.safetensors")
     (tmp_path / "checkpoints").mkdir()
     (tmp_path / "wandb").symlink_to("nowhere")
     files("step-00000001-1.1-abcdef/model-00000-0-0123456789ab.safetensors")(tmp_path)
@@ -87,6 +89,43 @@ def test_a_link_that_leads_nowhere_is_no_new_run(tmp_path, link, root):
     (tmp_path / link).symlink_to("/not/mounted")
     with pytest.raises(StorageError, match=f"{link} is a link to /not/mounted, which does not exist"):
         restored(tmp_path / root)
+
+
+def test_an_archive_is_no_stand_in_for_a_root_that_is_not_mounted(tmp_path):
+    train(tmp_path / "far", [1])
+    (tmp_path / "run").symlink_to("/not/mounted")
+    with pytest.raises(StorageError, match="run is a link to /not/mounted"):
+        restored(tmp_path / "run", archive=tmp_path / "far")
+
+
+@pytest.mark.parametrize("has_claims", [True, False])
+def test_another_runs_archive_is_refused(tmp_path, has_claims):
+    train(tmp_path / "ours", [10])
+    train(tmp_path / "theirs", [100], archive=tmp_path / "far")
+    train(tmp_path / "theirs", [200], archive=tmp_path / "far", archive_keep_last=1 if has_claims else None)
+    for claim in () if has_claims else tmp_path.glob("*/journal/epoch-?"):
+        claim.unlink()
+    before = contents(tmp_path)
+    with pytest.raises(dc.CheckpointError, match="holds another run"):
+        train(tmp_path / "ours", [20], archive=tmp_path / "far", archive_keep_last=1, keep_last=1)
+    assert contents(tmp_path) == before
+    assert restored(tmp_path / "theirs", archive=tmp_path / "far") == 200
+
+
+def test_metrics_that_are_replaced_under_a_reader_are_no_damage(s3):
+    root = s3.new_bucket()
+    with Proxy(s3.endpoint) as proxy, dc.CheckpointManager(root, storage_options=s3.options) as trainer:
+
+        def go_on():
+            trainer.save(1, {}, metrics={"loss": 2})
+            trainer.save(2, state_at(2))
+            trainer.wait()
+
+        trainer.save(1, state_at(1))
+        trainer.save(1, {}, metrics={"loss": 1})
+        trainer.wait()
+        proxy.inject(go_on, r"^GET \S+metrics-1")
+        assert restored(root, storage_options=proxy.options) == 1
 
 
 def test_a_file_is_no_new_run(tmp_path):

@@ -86,18 +86,44 @@ def test_a_job_resumed_from_any_moment_of_an_accumulation_ends_as_if_never_stopp
     run_ranks(2, job)
 
 
-def test_gradients_that_are_cleared_only_at_the_start_of_a_step_delay_nothing(tmp_path):
+@pytest.mark.parametrize("skipped", [(), (1, 2), (2, 3)])
+def test_gradients_that_are_cleared_only_at_the_start_of_a_step_delay_nothing(tmp_path, skipped):
     model = torch.nn.Linear(4, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with dc.CheckpointManager(tmp_path, every=None) as manager:
-        for step in range(1, 9):
+        for step in range(1, 12):
             optimizer.zero_grad()
-            model(torch.ones(4)).backward()
-            optimizer.step()
-            if step == 4:
+            if step not in skipped:
+                model(torch.ones(4)).backward()
+                optimizer.step()
+            if step == 6:
                 manager.request_stop()
             manager.save(step, {"model": model, "optimizer": optimizer})
-    assert manager.steps() == [4]
+    assert manager.steps() == [6]
+
+
+def test_micro_batches_that_all_carry_the_coming_steps_number_stop_at_the_last(tmp_path):
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with dc.CheckpointManager(tmp_path, every=None) as manager:
+        for batch in range(1, 40):
+            model(torch.ones(4)).backward()
+            if batch % 4 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if batch == 13:
+                manager.request_stop()
+            if manager.save((batch + 3) // 4, {"model": model, "optimizer": optimizer}):
+                break
+    assert batch == 16
+
+
+def test_a_loop_that_polls_with_one_step_during_an_evaluation_is_stopped(tmp_path):
+    with dc.CheckpointManager(tmp_path, every=None) as manager:
+        for step in (1, 2, 3, 3, 3):
+            manager.save(step, state_at(step))
+        manager.request_stop()
+        assert manager.save(3, state_at(3)) and manager.preempted
 
 
 def test_the_last_step_is_archived_before_a_backlog_and_before_save_returns(tmp_path, s3):
