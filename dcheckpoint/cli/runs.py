@@ -51,6 +51,8 @@ def find_step(path: str, step: int | None, options: Mapping[str, Any]) -> tuple[
     if step is None:
         choice = Search([store], None).next()
         assert choice.step
+        if choice.nan:
+            log.warning("step %d %s, and no kept step is free of NaN", choice.step.step, choice.nan)
         return store.child(choice.step.folder), [f"step {n}, which {fault}" for n, fault in choice.skipped.items()]
     if (found := steps.find(run.steps, step)) is None:
         numbers = list(dict.fromkeys(s.step for s in reversed(run.steps)))

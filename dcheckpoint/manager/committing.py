@@ -198,7 +198,8 @@ class Keeper:
         with self.lock:
             if earlier and not claim.archive:
                 claim = self._inherit_debt(run, earlier)
-            claim = self.retention.claim = msgspec.structs.replace(claim, run=self.run)
+            seen = line.epoch if self._own_claim.archive else earlier.archive_seen if earlier else None
+            claim = self.retention.claim = msgspec.structs.replace(claim, run=self.run, archive_seen=seen)
         with_room(lambda: journals.take(self.root, run.journal, line, claim), self.make_room)
         self._known_epoch = line.epoch
         run = survey(self.root, quick=True)

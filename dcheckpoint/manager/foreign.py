@@ -20,8 +20,8 @@ _MOST_FOLDERS = 1000
 """How many folders of one folder are looked into, those named like a step first."""
 
 _STEP_LIKE = re.compile(
-    r"(?i)(?<![a-z])(steps?|iter|iteration|epoch|last|latest|best|final|snapshot)(?![a-z])"
-    r"|checkpoint|ckpt|^\d+$|^(lightning_logs|version_\d+)$"
+    r"(?i)(?<![a-z])(steps?|iter|iteration|epoch|last|latest|best|final|snapshot|saved|saves)(?![a-z])"
+    r"|checkpoint|ckpt|^model[-_]?\d+\.|^\d+$|^(lightning_logs|version_\d+)$"
 )
 _STARTING_POINT = re.compile(r"(?i)base|pretrained|init|teacher|reference")
 _WEIGHTS = re.compile(r"[^.].*\.(safetensors|pt|pth|pth\.tar|ckpt)")
@@ -82,8 +82,11 @@ def refuse_file(root: Store) -> None:
         )
 
 
-def common_run(root: Run, archive: Run) -> str | None:
-    """The id of the run that a root and its archive hold, if it has one yet. Raises if they hold two runs."""
+def common_run(root: Run, archive: Run, refuse_fork: bool) -> str | None:
+    """The id of the run that a root and its archive hold, if it has one yet. Raises if they hold two runs.
+
+    With `refuse_fork` it also raises if each has gone on without the other, so that neither is simply the newer.
+    """
     claims = [journals.read_claim(run.root, run.journal) for run in (root, archive) if run.history]
     ids = [claim.run for claim in claims if claim and claim.run]
     if len(ids) == 2:
@@ -96,7 +99,24 @@ def common_run(root: Run, archive: Run) -> str | None:
             f"The archive {archive.root.url} holds another run than {root.root.url} does. Give each run an archive of "
             "its own, or use an empty root to go on from the archive's run"
         )
+    if refuse_fork and len(claims) == 2 and _have_forked(root, archive, claims[0].archive_seen if claims[0] else None):
+        here, there = root.history[-1].step, archive.history[-1].step
+        raise CheckpointError(
+            f"{root.root.url} and its archive {archive.root.url} have each gone on without the other, to steps "
+            f"{here} and {there}. Choose with restore(step={here}) or restore(step={there}), which abandons the other"
+        )
     return ids[0] if ids else None
+
+
+def _have_forked(root: Run, archive: Run, archive_seen: int | None) -> bool:
+    ours, theirs = root.history[-1].order, archive.history[-1].order
+    if (ours.epoch, ours.job) in _jobs_of(archive) or (theirs.epoch, theirs.job) in _jobs_of(root):
+        return False
+    if ours.epoch == theirs.epoch:
+        return True
+    # A job that only copies a root's steps claims nothing, so a claim that the root never knew of is another root's.
+    claimed = max((epoch for epoch in archive.journal.claims if epoch <= theirs.epoch), default=0)
+    return archive_seen is not None and archive_seen < min(ours.epoch, claimed)
 
 
 def _jobs_of(run: Run) -> set[tuple[int, str]]:
@@ -135,7 +155,7 @@ def _search(folder: Store, depth: int) -> _Find | None:
         and not entry.name.startswith(".")
         and not journals.parse_folder(entry.name)  # the debris of a first save that died
         and depth < _DEPTH
-        and (not depth or is_step or _STEP_LIKE.search(entry.name))
+        and (not depth or is_step or entry.name == "weights" or _STEP_LIKE.search(entry.name))
     ]
     below = sorted(below, key=lambda name: not _STEP_LIKE.search(name))[:_MOST_FOLDERS]
     finds: dict[int, _Find] = {}

@@ -97,6 +97,8 @@ class Claim(msgspec.Struct, frozen=True, omit_defaults=True):
     archive_policy: Policy | None = None
     run: str | None = None
     """The same in a root and its archive, from job to job. It is the id of the first job that gave one."""
+    archive_seen: int | None = None
+    """In a root: the latest epoch whose job had an archive, and so knew of all that was in it."""
     owed_until: int | None = None
     """Set by a job that has no archive itself: the last step that an earlier job still owes to `archive`."""
 

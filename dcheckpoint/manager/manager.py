@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -29,6 +30,7 @@ from dcheckpoint.manager.restoring import RestoreReport
 from dcheckpoint.manager.reuse import Offers
 from dcheckpoint.manager.schedule import Action, Schedule
 from dcheckpoint.manager.steps import find, list_steps, survey
+from dcheckpoint.manager.stuck import StuckWatch
 from dcheckpoint.progress import log
 from dcheckpoint.ranks import Ranks
 from dcheckpoint.saving import Saver
@@ -123,6 +125,8 @@ class CheckpointManager:
         self._closed = self._catches_up = self._has_waited_for_archive = False
         self._process = os.getpid()
         self._handlers = SignalHandlers(alarms.signal, taken)
+        self._stuck_watch = StuckWatch(alarms.signal, self._is_hopeless)
+        self._is_unwatched = ranks.size > 1 and signal.SIGTERM in taken
         self._cancel_exit = before_exit(self._at_exit)
 
     def restore(self, state: Any, step: int | None = None, **load_options: Any) -> int | None:
@@ -165,6 +169,9 @@ class CheckpointManager:
         self._check_usable()
         called, step = time.perf_counter(), parse_step(step)
         self._handlers.install()
+        if self._is_unwatched:
+            self._is_unwatched = False
+            self._stuck_watch.start()
         if self._catches_up and self._archiver:
             self._catches_up = False
             self._archiver.wake()
@@ -248,6 +255,7 @@ class CheckpointManager:
             stack.callback(self._events.close, self._ranks.timeout if together else PATIENCE)
             stack.callback(self._saver.close)
             stack.callback(self._handlers.close)
+            stack.callback(self._stuck_watch.close)
             stack.callback(self._alarms.close, PATIENCE)
             if self._archiver:
                 stack.callback(self._archiver.close, 0 if together else PATIENCE)
@@ -276,6 +284,13 @@ class CheckpointManager:
         self._check_process()
         if self._closed:
             raise CheckpointError(f"The manager of {self._root.url} is closed")
+
+    def _is_hopeless(self) -> bool:
+        """Whether a rank is gone before the last save, and nothing of this rank's is still being written."""
+        flight = self._flight
+        return (
+            bool(self._ranks.loss()) and not (self.preempted or self._closed) and (not flight or flight.future.done())
+        )
 
     def _tell(self, event: Event) -> None:
         self._events.emit(event)
@@ -336,7 +351,7 @@ class CheckpointManager:
         if base and base.step == number:
             metrics = {**position.metrics, **metrics}
         if leads and base and number < base.step:
-            log.warning("Step %d is saved after step %d, which is thereby abandoned", number, base.step)
+            log.warning("The present state is saved as step %d, so step %d is abandoned", number, base.step)
         flight = Flight(step, metrics, called, self._events.emit)
         hooks = StepHooks(self._keeper, self._offers, step, line, metrics, flight.tell_of_commit)
         flight.start(partial(self._saver.start, state, self._root.child(step.folder), blocking=blocking, hooks=hooks))

@@ -109,6 +109,12 @@ class _Relay:
             self.earlier(number, frame)
 
 
+def has_default_action(number: int) -> bool:
+    """Whether this signal would end the process if no manager had taken it."""
+    current: object = signal.getsignal(number)
+    return isinstance(current, _Relay) and current.earlier is signal.SIG_DFL
+
+
 def _listeners(number: int) -> list[SignalHandlers]:
     return [listener for listener in _listening.copy() if number in listener.signals]
 

@@ -43,6 +43,8 @@ def restore(
         for step, fault in choice.skipped.items():
             if told.get(step) != fault:
                 log.warning("Passing over step %d, which %s", step, fault)
+        if choice.step and choice.nan and number is None:
+            log.warning("Step %d %s, and no kept step is free of NaN", choice.step.step, choice.nan)
         told.update(choice.skipped)
         return choice
 

@@ -34,6 +34,8 @@ class Choice:
     """The steps whose copy in the root is damaged."""
     skipped: dict[int, str] = field(default_factory=dict)
     """What is wrong with each step that was passed over, or with one of its copies."""
+    nan: str = ""
+    """Says where this step has NaN, if it has."""
     advice: str = ""
     """What to do if this step does not fit the state."""
     run: str | None = None
@@ -98,7 +100,7 @@ class Search:
                 foreign.refuse_other_checkpoints(store)
             if self._number is None:
                 return Choice(epoch)
-        run_id = foreign.common_run(*runs) if len(runs) > 1 else None
+        run_id = foreign.common_run(runs[0], runs[1], self._number is None) if len(runs) > 1 else None
         if self._number is None:
             steps = [step for step in reversed(history) if not step.abandoned or step.replaced]
         else:
@@ -127,6 +129,7 @@ class Search:
             damaged=[step for step, place in self._damaged if place == 0],
             skipped=skipped,
             advice=self._advice(runs, steps) if Flaw.DIVERGED in found_details.flaws else "",
+            nan=found_details.flaws.get(Flaw.NAN, ""),
             run=run_id,
         )
 

@@ -41,23 +41,28 @@ class Schedule:
                 or (previous is not None and step // every > previous // every)
             )
         )
+        accumulation = self._accumulation
+        # A step whose number comes with its first micro-batch is not over yet, and is held back as the timer is.
+        may_be_early = due and not force and accumulation.repeats_steps
+        if may_be_early and self._on_any_rank(accumulation.has_pending_gradients(), step):
+            due, alarms = False, alarms | {Alarm.TIMER}
         if not (alarms or self._held):
             return Action.SAVE if due else Action.NOTHING
         if not self._held:
             self._held_since = time.monotonic()
         self._held |= alarms - {Alarm.FAILURE}
-        if self._held and (force or not self._is_accumulating(step)):
+        holds_back = time.monotonic() - self._held_since < accumulation.patience()
+        if self._held and (force or not self._on_any_rank(holds_back, step)):
             held, self._held = self._held, frozenset()
             return Action.SAVE_AND_STOP if Alarm.SIGNAL in held else Action.SAVE
         if due:
             return Action.SAVE
         return Action.RAISE_FAILURE if Alarm.FAILURE in alarms else Action.NOTHING
 
-    def _is_accumulating(self, step: int) -> bool:
-        holds_back = time.monotonic() - self._held_since < self._accumulation.patience()
+    def _on_any_rank(self, holds: bool, step: int) -> bool:
         try:
             with self._ranks.begin(f"deciding whether to save step {step}") as operation:
-                return operation.agree(holds_back, any, (bool, bool), last=True)
+                return operation.agree(holds, any, (bool, bool), last=True)
         except BaseException:
             # The ranks may not all have heard the answer. Only a signal is worth another try.
             self._held &= {Alarm.SIGNAL}

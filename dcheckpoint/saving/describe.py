@@ -1,5 +1,6 @@
 """A rank's side of planning: its tensors as bundles, and its shares as boxes of its tensors."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,8 @@ from dcheckpoint.sharding.cut import Cut, Piece
 from dcheckpoint.sharding.kin import digest_of
 from dcheckpoint.state.roles import Role
 from dcheckpoint.state.tensors import Cuts, Held, check_usable, dtype_name, refusal
+
+_NAMED_LIKE_A_WEIGHT = re.compile(r"(^|/)model(_state(_dict)?)?/|(^|[./])(weight|bias)$")
 
 
 @dataclass(frozen=True)
@@ -136,9 +139,8 @@ def plan_files(
     for share in shares:
         bundle = described.description.bundles[share.bundle]
         dtype, box = dtypes.BY_NAME[bundle.dtype], share.piece.box
-        is_weight = _is_weight(tensors[described.members[share.bundle][0]])
         by_kind.setdefault(KIND_OF[bundle.role], []).extend(
-            Item(tensors[source.index].name, share.shape, dtype, box, source, is_weight)
+            Item((held := tensors[source.index]).name, share.shape, dtype, box, source, _is_weight(held))
             for source in sources_of(described, share)
         )
     files = [file for kind, items in sorted(by_kind.items()) for file in lay_out(kind, rank, items, cap)]
@@ -149,10 +151,10 @@ def plan_files(
 
 
 def _is_weight(held: Held) -> bool:
-    """A state dict does not say which of its tensors are trained, so all of those under "model" count."""
+    """A state dict does not say which of its tensors are trained, so those go by their names."""
     if held.role is Role.LOOSE:
-        return names.top_key(held.name) == "model"
-    return held.role in (Role.PARAMETER, Role.MASTER)
+        return _NAMED_LIKE_A_WEIGHT.search(held.name) is not None
+    return held.role is Role.PARAMETER or held.role is Role.MASTER
 
 
 def _narrowed(source: Source, box: Box, local: Shape) -> Source:

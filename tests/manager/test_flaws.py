@@ -110,7 +110,8 @@ def test_nan_outside_the_trained_weights_is_no_flaw(tmp_path):
     model.weight.data[0] = torch.tensor([math.inf, -math.inf])
     assert not holds_nan(tmp_path / "module", {"model": model, "best": torch.tensor(NAN), "loss": NAN})
     model.bias.data[1] = NAN
-    assert holds_nan(tmp_path / "dict", {"model": model.state_dict()})
+    for key in ("model", "model_state_dict", "net"):
+        assert holds_nan(tmp_path / key, {key: model.state_dict()})
 
 
 def test_nan_in_one_ranks_shard_counts(tmp_path):

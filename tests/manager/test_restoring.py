@@ -46,6 +46,9 @@ def loose(root):
         (files("iter_0000003/mp_rank_00/model_optim_rng.pt"), "iter_0000003"),
         (files("global_step7/mp_rank_00_model_states.pt", "latest"), "global_step7"),
         (files("lightning_logs/version_0/checkpoints/a.ckpt"), "lightning_logs/version_0/checkpoints/a.ckpt"),
+        (files("train/weights/last.pt"), "train/weights/last.pt"),
+        (files("models/model_100.pt"), "models/model_100.pt"),
+        (files("saved/1000.pt"), "saved/1000.pt"),
         (files("last.ckpt"), "last.ckpt"),
         (files("model_epoch_3.pt"), "model_epoch_3.pt"),
         (files("model.safetensors", "config.json"), ""),
@@ -110,6 +113,19 @@ def test_another_runs_archive_is_refused(tmp_path, has_claims):
         train(tmp_path / "ours", [20], archive=tmp_path / "far", archive_keep_last=1, keep_last=1)
     assert contents(tmp_path) == before
     assert restored(tmp_path / "theirs", archive=tmp_path / "far") == 200
+
+
+@pytest.mark.parametrize("jobs", [1, 3])
+def test_a_root_and_an_archive_that_have_both_gone_on_make_the_user_choose(tmp_path, jobs):
+    here, options = tmp_path / "here", {"archive": tmp_path / "far", "archive_keep_last": 2}
+    train(here, [20], **options)
+    train(tmp_path / "elsewhere", [500, 1000], **options)
+    for job in range(jobs):
+        train(here, [30 + job], keep_last=1)
+    with pytest.raises(dc.CheckpointError, match=rf"restore\(step={29 + jobs}\) or restore\(step=1000\)"):
+        restored(here, **options)
+    train(here, [1500], resume=1000, **options)
+    assert restored(here, **options) == restored(tmp_path / "elsewhere", **options) == 1500
 
 
 def test_metrics_that_are_replaced_under_a_reader_are_no_damage(s3):

@@ -1,5 +1,6 @@
 """Where a job stops when it is told to, what reaches the archive then, and what `on_event` hears."""
 
+import os
 import signal
 import threading
 import time
@@ -13,7 +14,7 @@ from dcheckpoint.manager.steps import list_steps
 from dcheckpoint.storage import open_store
 from tests.manager.runs import blocked, eventually, folders, model_at, numbers, restored, state_at, train
 from tests.support.proxy import Proxy
-from tests.support.ranks import run_ranks
+from tests.support.ranks import Job, run_ranks
 
 
 def test_only_the_given_signals_are_taken_and_only_from_the_first_save(tmp_path):
@@ -52,7 +53,7 @@ def test_a_handler_that_comes_in_the_middle_of_the_loop_takes_nothing_away(tmp_p
     assert run_ranks(1, job) == [([1], [3])]
 
 
-@pytest.mark.parametrize("counts", ["steps", "micro-batches"])
+@pytest.mark.parametrize("counts", ["steps", "micro-batches", "micro-batches, and keeps its gradients"])
 @pytest.mark.parametrize("alarm", ["stop", "timer"])
 def test_a_job_resumed_from_any_moment_of_an_accumulation_ends_as_if_never_stopped(tmp_path, counts, alarm):
     def job(rank):
@@ -61,25 +62,25 @@ def test_a_job_resumed_from_any_moment_of_an_accumulation_ends_as_if_never_stopp
             model = torch.nn.Linear(4, 1)
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             state = {"model": model, "optimizer": optimizer, "batch": 0}
-            with dc.CheckpointManager(root, every="0.02s" if alarm == "timer" and stop_at else None) as manager:
+            with dc.CheckpointManager(root, every="0.3s" if alarm == "timer" and stop_at else None) as manager:
                 manager.restore(state)
                 while (batch := state["batch"] + 1) <= 24:
                     model(torch.full((4,), batch / 24)).square().backward()
                     state["batch"] = batch
                     if batch % 4 == 0:
                         optimizer.step()
-                        optimizer.zero_grad()
+                        optimizer.zero_grad(set_to_none="keeps" not in counts)
                     if alarm == "stop" and batch == stop_at and rank == 1:
                         manager.request_stop()
-                    time.sleep(0.02 * (alarm == "timer" and bool(stop_at) and batch >= stop_at))
+                    time.sleep(0.4 * (alarm == "timer" and batch == stop_at))
                     torch.distributed.barrier()
-                    if manager.save(batch // 4 if counts == "steps" else batch, state) and batch > 4:
+                    if manager.save(batch // 4 if counts == "steps" else batch, state):
                         assert batch % 4 == 0
                         return None
             return model.weight
 
         whole = run(tmp_path / "whole", None)
-        for stop_at in (5, 6, 7, 8):
+        for stop_at in (2, 5, 7, 8):
             assert run(tmp_path / str(stop_at), stop_at) is None
             assert torch.equal(run(tmp_path / str(stop_at), None), whole)
 
@@ -116,6 +117,40 @@ def test_micro_batches_that_all_carry_the_coming_steps_number_stop_at_the_last(t
             if manager.save((batch + 3) // 4, {"model": model, "optimizer": optimizer}):
                 break
     assert batch == 16
+
+
+def test_a_due_step_whose_number_comes_with_its_first_micro_batch_is_saved_after_its_last(tmp_path):
+    model, saved = torch.nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+    with dc.CheckpointManager(tmp_path, every=5) as manager:
+        for batch in range(1, 44):
+            model(torch.ones(4)).backward()
+            if batch % 4 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            if manager.save((batch + 3) // 4, {"model": model, "optimizer": optimizer}):
+                saved.append(batch)
+    assert (saved, manager.steps()) == ([20, 40], [5, 10])
+
+
+def test_sigterm_ends_a_rank_that_is_stuck_after_its_peer_has_died(tmp_path):
+    def job(rank):
+        with dc.CheckpointManager(tmp_path) as manager:
+            manager.save(1, state_at(1))
+            manager.wait()
+            torch.distributed.barrier()
+            if rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            torch.distributed.group.WORLD.get_group_store().wait(["never"])  # as a collective of NCCL's does
+
+    started = Job(2, job)
+    try:
+        started.processes[1].join(60)
+        started.processes[0].terminate()
+        started.processes[0].join(20)
+        assert started.processes[0].exitcode == -signal.SIGTERM
+    finally:
+        started.kill()
 
 
 def test_a_loop_that_polls_with_one_step_during_an_evaluation_is_stopped(tmp_path):
