@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from dcheckpoint.saving import Saver, async_save, save
     from dcheckpoint.sharding.layout import Layout
     from dcheckpoint.sharding.specs import Flat, Split
-    from dcheckpoint.state.markers import RNG, Parts, PerRank, Trainable
+    from dcheckpoint.state.markers import RNG, Parts, PerRank
+    from dcheckpoint.state.trainable import Trainable
     from dcheckpoint.weights.checkpoint import open
     from dcheckpoint.weights.experts import expert_table
     from dcheckpoint.weights.verify import verify
@@ -29,7 +30,7 @@ _HOMES = {
     "RNG": "state.markers",
     "Saver": "saving",
     "Split": "sharding.specs",
-    "Trainable": "state.markers",
+    "Trainable": "state.trainable",
     "async_save": "saving",
     "expert_table": "weights.experts",
     "export": "exporting.export",

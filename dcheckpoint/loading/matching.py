@@ -4,13 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from dcheckpoint import dtypes, names
-from dcheckpoint.errors import MismatchError
+from dcheckpoint import dtypes
 from dcheckpoint.loading import trees
 from dcheckpoint.loading.modules import match_module
 from dcheckpoint.loading.optimizers import match_optimizer
+from dcheckpoint.loading.per_rank import match_per_rank
 from dcheckpoint.loading.placing import Placing
-from dcheckpoint.loading.resizing import resize
 from dcheckpoint.loading.schedulers import match_scheduler
 from dcheckpoint.loading.state_dicts import refuse_optimizers
 from dcheckpoint.loading.stored import Stored
@@ -63,7 +62,7 @@ class _Matcher:
                 self.match(part, within)
             return node.marker
         if isinstance(node, nodes.Own):
-            self._match_own(node)
+            match_per_rank(wanted, node, self.match)
             return node.marker
         assert isinstance(node, nodes.Later)
         self._later.append((node, wanted.stored.per_rank))  # its parameters have to be given memory first
@@ -99,32 +98,3 @@ class _Matcher:
                 wanted.copy_later(held.local, parameter.local)
             else:
                 wanted.want(target.name, target.stored, held, target.placed_as, cast=True)
-
-    def _match_own(self, node: nodes.Own) -> None:
-        wanted, stored, name, marker = self.wanted, self.wanted.stored, node.name, node.marker
-        if wanted.ignored(name):
-            return
-        below = stored.below(name) if stored.resized else []
-        if below and (name + names.PER_RANK in stored.catalog.values or any(map(stored.differs, below))):
-            sizes = f"was saved by {stored.catalog.world_size} ranks, and {stored.size} are loading"
-            if marker.on_resize == "error":
-                raise MismatchError(
-                    f"{name} belongs to each rank, but {sizes}. Give its PerRank on_resize='keep', or a function "
-                    "that makes this rank's state from the saved ones"
-                )
-            wanted.taken.update(below)
-            if callable(marker.on_resize):
-                new = resize(wanted, node.inner, marker.on_resize)
-                wanted.finishers.append(functools.partial(setattr, marker, "obj", new))
-            else:
-                wanted.skipped.append(name)
-                wanted.notes.append(f"{name} keeps its live state: it {sizes}")
-            return
-        note = name + names.PER_RANK
-        if not stored.resized and note in stored.catalog.values and not stored.is_mine(note):
-            wanted.lack(name)  # only other ranks saved one
-            return
-        outer, stored.per_rank = stored.per_rank, True
-        new = self.match(node.inner, Within.USER)
-        stored.per_rank = outer
-        wanted.finishers.append(functools.partial(setattr, marker, "obj", new))

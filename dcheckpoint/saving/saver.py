@@ -25,9 +25,9 @@ from dcheckpoint.saving.values import Encoded, encode_values
 from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.sizes import parse_size
 from dcheckpoint.state.entries import Namer
-from dcheckpoint.state.markers import Trainable
 from dcheckpoint.state.roles import Role
 from dcheckpoint.state.tensors import Held
+from dcheckpoint.state.trainable import Trainable
 from dcheckpoint.state.walk import Live, walk
 from dcheckpoint.storage import Store, address, open_store
 

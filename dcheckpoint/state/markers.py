@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import nn
 
 from dcheckpoint.errors import CheckpointError
 
@@ -80,12 +79,3 @@ def _accelerators() -> dict[str, Any]:
     other = torch.accelerator.current_accelerator()
     modules = {kind: torch.get_device_module(kind) for kind in ("cuda", other.type if other else "cuda")}
     return {kind: module for kind, module in modules.items() if hasattr(module, "get_rng_state")}
-
-
-class Trainable:
-    """A module without its frozen parameters, such as an adapter on a base that is loaded from elsewhere."""
-
-    def __init__(self, module: nn.Module) -> None:
-        if not isinstance(module, nn.Module):
-            raise CheckpointError(f"Trainable takes a module, not a {type(module).__name__}")
-        self.module = module

@@ -3,11 +3,26 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import torch
-from torch import nn
-
-from dcheckpoint.state.markers import PerRank, Streams
+from dcheckpoint.state.markers import Streams
+from dcheckpoint.state.module_entries import Module
+from dcheckpoint.state.optimizers import Optimizer, Parameter, is_optimizer
+from dcheckpoint.state.per_rank import Own
+from dcheckpoint.state.schedulers import Scheduler
 from dcheckpoint.state.tensors import Held
+
+__all__ = [
+    "Container",
+    "Later",
+    "Module",
+    "Node",
+    "Object",
+    "Optimizer",
+    "Own",
+    "Parameter",
+    "Scheduler",
+    "Several",
+    "Value",
+]
 
 
 @dataclass(frozen=True)
@@ -37,80 +52,12 @@ class Object:
 
 
 @dataclass(frozen=True)
-class Module:
-    """`entries` has the keys of `state`, the module's own state dict."""
-
-    name: str
-    given: Any
-    """The module, or the marker around it."""
-    module: nn.Module
-    state: dict[str, Any]
-    entries: "dict[str, Node]"
-    extra: frozenset[str]
-    """The keys of extra state, which is loaded like an object's."""
-    members: dict[str, nn.Module]
-    """Every module in it, by its name without wrappers."""
-    prefixes: dict[str, str]
-    """The clean form of each key prefix that shows a wrapper."""
-    is_fsdp1: bool
-    has_copies: bool
-    """Whether some tensor of the state dict is not the module's own object."""
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """One of an optimizer's parameters."""
-
-    name: str
-    """The name that its states lie below."""
-    held: Held
-    """The model's parameter."""
-    key: Any
-    """What the optimizer's state dict calls it, or None if another rank has its state."""
-    tensor: Any
-    """What the optimizer updates."""
-    master: Held | None
-    states: "dict[Any, Node]"
-
-
-@dataclass(frozen=True)
-class Optimizer:
-    name: str
-    optimizer: torch.optim.Optimizer
-    holder: torch.optim.Optimizer
-    """The optimizer that has this rank's states: another one only under ZeroRedundancyOptimizer."""
-    state: dict[str, Any]
-    """The holder's state dict."""
-    groups: list[list[Parameter]]
-    extra: "Node | None"
-    """What its state dict has beside states and groups."""
-    fsdp1: nn.Module | None
-
-
-@dataclass(frozen=True)
-class Scheduler:
-    name: str
-    scheduler: Any
-    state: dict[str, Any]
-    groups: list[list[str]]
-    """The names of the parameters in each of its optimizer's groups."""
-    optimizer: Optimizer | None
-
-
-@dataclass(frozen=True)
 class Several:
     """The nodes of a `Parts`, which share one name."""
 
     name: str
     marker: Any
     parts: "list[Node]"
-
-
-@dataclass(frozen=True)
-class Own:
-    name: str
-    marker: PerRank
-    inner: "Node"
 
 
 @dataclass
@@ -124,7 +71,7 @@ class Later:
 
     def turn(self) -> int:
         """0 for an optimizer, 1 for a scheduler and 2 for the streams: the order to save and load them in."""
-        return 0 if isinstance(self.obj, torch.optim.Optimizer) else 2 if isinstance(self.obj, Streams) else 1
+        return 0 if is_optimizer(self.obj) else 2 if isinstance(self.obj, Streams) else 1
 
 
 Node: TypeAlias = Held | Value | Container | Object | Module | Optimizer | Scheduler | Several | Own | Later

@@ -2,25 +2,63 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from dcheckpoint import names, torch_private
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.sharding.specs import Rows, Specs, Split
-from dcheckpoint.state import nodes
 from dcheckpoint.state.entries import Entries
+from dcheckpoint.state.module_entries import Module
 from dcheckpoint.state.modules import sharded_state
 from dcheckpoint.state.roles import Role
 from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OnMesh, recipe_of
+
+if TYPE_CHECKING:
+    from dcheckpoint.state.nodes import Node
 
 NOT_OPTIONS = ("params", "param_names")
 EXTRA = "extra_state"
 NO_FAMILY = "other"
 
-Describe = Callable[[str, Any], nodes.Node]
+Describe = Callable[[str, Any], "Node"]
 """Makes the node of anything else, under a name that is global already."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One of an optimizer's parameters."""
+
+    name: str
+    """The name that its states lie below."""
+    held: Held
+    """The model's parameter."""
+    key: Any
+    """What the optimizer's state dict calls it, or None if another rank has its state."""
+    tensor: Any
+    """What the optimizer updates."""
+    master: Held | None
+    states: "dict[Any, Node]"
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    name: str
+    optimizer: torch.optim.Optimizer
+    holder: torch.optim.Optimizer
+    """The optimizer that has this rank's states: another one only under ZeroRedundancyOptimizer."""
+    state: dict[str, Any]
+    """The holder's state dict."""
+    groups: list[list[Parameter]]
+    extra: "Node | None"
+    """What its state dict has beside states and groups."""
+    fsdp1: torch.nn.Module | None
+
+
+def is_optimizer(value: Any) -> bool:
+    return isinstance(value, torch.optim.Optimizer)
 
 
 def family_of(optimizer: object) -> str:
@@ -82,10 +120,10 @@ def describe_optimizer(
     entries: Entries,
     name: str,
     optimizer: Any,
-    modules: Sequence[nodes.Module],
+    modules: Sequence[Module],
     describe: Describe,
     pause: Callable[[], None],
-) -> nodes.Optimizer | None:
+) -> Optimizer | None:
     """None if its state dict is not of the usual kind, in which case it is an object like any other."""
     zero = isinstance(optimizer, torch_private.imported("torch.distributed.optim", "ZeroRedundancyOptimizer"))
     holder = optimizer.optim if zero else optimizer
@@ -114,7 +152,7 @@ def describe_optimizer(
                     f"{name}: parameter {position} of group {index}, of shape {list(tensor.shape)}, is not in the "
                     "state, so its states have no name. Pass its module too, or declare it in Layout(masters=...)"
                 )
-            parameter = nodes.Parameter(f"{name}/{held.name}", held, key, tensor, master, {})
+            parameter = Parameter(f"{name}/{held.name}", held, key, tensor, master, {})
             for state_key, value in states.pop(key, {}).items():
                 parameter.states[state_key] = _describe_state(entries, name, parameter, state_key, value, describe)
             group.append(parameter)
@@ -126,12 +164,12 @@ def describe_optimizer(
     rest = {key: value for key, value in state.items() if key not in ("state", "param_groups")}
     rest |= {"state": states} if states else {}
     extra = describe(f"{name}/{EXTRA}", rest) if rest else None
-    return nodes.Optimizer(name, optimizer, holder, state, groups, extra, fsdp1.module if fsdp1 else None)
+    return Optimizer(name, optimizer, holder, state, groups, extra, fsdp1.module if fsdp1 else None)
 
 
 def _describe_state(
-    entries: Entries, optimizer: str, parameter: nodes.Parameter, key: Any, value: Any, describe: Describe
-) -> nodes.Node:
+    entries: Entries, optimizer: str, parameter: Parameter, key: Any, value: Any, describe: Describe
+) -> "Node":
     name = f"{parameter.name}/{names.escape(key)}"
     like = parameter.master or parameter.held
     if key == names.MASTER and parameter.master is not None:
@@ -165,7 +203,7 @@ def _describe_state(
     return held
 
 
-def _fsdp1_owner(optimizer: Any, modules: Sequence[nodes.Module]) -> nodes.Module | None:
+def _fsdp1_owner(optimizer: Any, modules: Sequence[Module]) -> Module | None:
     first = next((id(p) for group in optimizer.param_groups for p in group["params"]), 0)
     return next((m for m in modules if m.is_fsdp1 and first in map(id, m.module.parameters())), None)
 

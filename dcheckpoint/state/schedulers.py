@@ -1,12 +1,21 @@
-"""The lists in a scheduler's state that have one item for each of its optimizer's groups."""
+"""A scheduler as entries of the live state. Its lists with one item for each group follow the parameters' names."""
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, MutableMapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dcheckpoint import torch_private
+import torch
+
+from dcheckpoint import names, torch_private
+from dcheckpoint.errors import CheckpointError
 from dcheckpoint.state import values
+from dcheckpoint.state.optimizers import Optimizer, is_optimizer
+from dcheckpoint.state.plain import is_plain, is_stateful
+
+if TYPE_CHECKING:
+    from dcheckpoint.state.walk import Walker
 
 _PER_GROUP = torch_private.PER_GROUP_LISTS | {
     "base_lrs",
@@ -18,6 +27,7 @@ _PER_GROUP = torch_private.PER_GROUP_LISTS | {
     "base_values",
 }
 _NOT_PER_GROUP = torch_private.OTHER_LISTS | {"milestones"}
+
 
 Path = tuple[Any, ...]
 
@@ -64,3 +74,43 @@ def without(state: Any, paths: Iterable[Path]) -> bytes:
         with contextlib.suppress(LookupError, TypeError):
             at(rest, path[:-1]).pop(path[-1])
     return values.encode(rest, "the scheduler's state")
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    name: str
+    scheduler: Any
+    state: dict[str, Any]
+    groups: list[list[str]]
+    """The names of the parameters in each of its optimizer's groups."""
+    optimizer: Optimizer | None
+
+
+def is_scheduler(obj: Any) -> bool:
+    """Other libraries' schedulers, such as timm's, are not subclasses of torch's."""
+    return isinstance(obj, torch.optim.lr_scheduler.LRScheduler) or (
+        is_stateful(obj)
+        and is_optimizer(getattr(obj, "optimizer", None))
+        and isinstance(state := obj.state_dict(), MutableMapping)
+        and is_plain(state, type(obj).__name__, 1)
+    )
+
+
+def describe_scheduler(walker: "Walker", name: str, scheduler: Any) -> Scheduler:
+    entries, state = walker.entries, scheduler.state_dict()
+    optimizer = next((node for node in walker.optimizers if node.optimizer is scheduler.optimizer), None)
+    if optimizer is not None:
+        groups = [[parameter.held.name for parameter in group] for group in optimizer.groups]
+    else:
+        known = entries.by_identity
+        groups = [[known[id(p)].name for p in g["params"] if id(p) in known] for g in scheduler.optimizer.param_groups]
+    for group, schedule in zip(groups, schedules(state, len(groups)), strict=True):
+        entries.add_value([f"{name}/{parameter}{names.SCHEDULE}" for parameter in group], tuple(schedule))
+    # The schedulers of a Parts share a name, so they may differ only in what their notes hold.
+    paths = [path for path, _ in group_lists(state, len(groups)) if is_known(path)]
+    first, listed = walker.schedulers.setdefault(name, (state, paths))
+    if first is state:
+        entries.add_value([name], state)
+    elif without(first, listed) != without(state, paths):
+        raise CheckpointError(f"the schedulers under {name} are not in step. Put them in a list, not in Parts")
+    return Scheduler(name, scheduler, state, groups, optimizer)

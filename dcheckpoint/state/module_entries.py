@@ -1,0 +1,104 @@
+"""A module as entries of the live state."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from dcheckpoint import names, torch_private
+from dcheckpoint.state import modules
+from dcheckpoint.state.roles import Role
+from dcheckpoint.state.trainable import Trainable
+
+if TYPE_CHECKING:
+    from dcheckpoint.state.nodes import Node
+    from dcheckpoint.state.walk import Walker
+
+
+@dataclass(frozen=True)
+class Module:
+    """`entries` has the keys of `state`, the module's own state dict."""
+
+    name: str
+    given: Any
+    """The module, or the marker around it."""
+    module: nn.Module
+    state: dict[str, Any]
+    entries: "dict[str, Node]"
+    extra: frozenset[str]
+    """The keys of extra state, which is loaded like an object's."""
+    members: dict[str, nn.Module]
+    """Every module in it, by its name without wrappers."""
+    prefixes: dict[str, str]
+    """The clean form of each key prefix that shows a wrapper."""
+    is_fsdp1: bool
+    has_copies: bool
+    """Whether some tensor of the state dict is not the module's own object."""
+
+
+def is_module(value: Any) -> bool:
+    return isinstance(value, nn.Module | Trainable)
+
+
+def describe_module(
+    walker: "Walker", own: str, name: str, given: nn.Module | Trainable, depth: int, used: dict[str, int]
+) -> Module:
+    """Add the entries of a module's state dict.
+
+    `used` has, for each numbered container, how many numbers the earlier chunks of a `Parts` took.
+    """
+    entries, partial = walker.entries, isinstance(given, Trainable)
+    module = given.module if isinstance(given, Trainable) else given
+    members, prefixes, is_fsdp1 = modules.survey(module)
+    if is_fsdp1:
+        walker.pause()
+    state = modules.read_state(module, is_fsdp1)
+    cleaned = [modules.clean_key(key, prefixes) for key in state] if prefixes else list(state)
+    if is_fsdp1:
+        modules.retie(state, cleaned, members)
+    owns = [f"{own}/{names.escape(key)}" for key in cleaned]
+    if entries.namer.layout.indices:
+        owns = _numbered_on(walker, owns, used)
+    held: dict[str, Node] = {}
+    extra, has_copies = set(), False
+    for (key, value), clean, entry in zip(state.items(), cleaned, owns, strict=True):
+        if not isinstance(value, torch.Tensor) or key.endswith(torch_private.EXTRA_STATE):
+            held[key] = walker.node(entry, value, depth + 1, entries.namer.name)
+            extra.add(key)
+            continue
+        live = value if type(value) is nn.Parameter else modules.live_tensor(members, clean)
+        role = parameter_role(live) if isinstance(live, nn.Parameter) else Role.BUFFER
+        if live is None:  # made by a hook, or one of FSDP1's: nothing shows that ranks may differ in it
+            role = Role.PARAMETER
+        has_copies = has_copies or live is not value
+        first = len(entries.tensors), len(entries.values)
+        tensor = entries.add_tensor(entry, value, role)
+        if live is not value and live is not None:
+            entries.by_identity.setdefault(id(live), tensor)
+        if partial and role is Role.FROZEN:
+            del entries.tensors[first[0] :], entries.values[first[1] :]
+        else:
+            held[key] = tensor
+    node = Module(name, given, module, state, held, frozenset(extra), members, prefixes, is_fsdp1, has_copies)
+    walker.modules.append(node)
+    return node
+
+
+def _numbered_on(walker: "Walker", owns: list[str], used: dict[str, int]) -> list[str]:
+    numbers = [walker.entries.namer.first_number(own) for own in owns]
+    seen: dict[str, set[int]] = {}
+    for number in filter(None, numbers):
+        seen.setdefault(number.string[: number.start()], set()).add(int(number[0]))
+    shifts = {key: used.get(key, 0) if min(found) < used.get(key, 0) else 0 for key, found in seen.items()}
+    used.update({key: max(found) + shifts[key] + 1 for key, found in seen.items()})
+    if not any(shifts.values()):
+        return owns
+    return [
+        own if n is None else f"{own[: n.start()]}{int(n[0]) + shifts[own[: n.start()]]}{own[n.end() :]}"
+        for own, n in zip(owns, numbers, strict=True)
+    ]
+
+
+def parameter_role(parameter: torch.Tensor) -> Role:
+    return Role.PARAMETER if parameter.requires_grad else Role.FROZEN
