@@ -61,3 +61,18 @@ def matcher(patterns: str | Iterable[str]) -> Callable[[str], bool]:
         return lambda name: False
     match = re.compile("|".join(fnmatch.translate(g + below) for g in globs for below in ("", "/*"))).match
     return lambda name: match(name) is not None
+
+
+class Globs:
+    """Tests names as `matcher` does, and remembers which of the globs have matched none so far."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self.patterns = list(patterns)
+        self._matches = matcher(self.patterns)
+        self.unmatched = {pattern: matcher(pattern) for pattern in self.patterns}
+
+    def __call__(self, name: str) -> bool:
+        if not self._matches(name):
+            return False
+        self.unmatched = {pattern: matches for pattern, matches in self.unmatched.items() if not matches(name)}
+        return True

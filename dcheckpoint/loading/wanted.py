@@ -37,7 +37,7 @@ class Twin(msgspec.Struct):
 class Wanted:
     def __init__(self, stored: Stored, ignore: Sequence[str], cast: bool, mesh: Any) -> None:
         self.stored, self._cast, self._mesh = stored, cast, mesh
-        self.ignores, self.ignored = bool(ignore), names.matcher(ignore)
+        self.ignores, self.ignored = bool(ignore), names.Globs(ignore)
         self.cuts = Cuts()
         self.targets: list[Target] = []
         self.of_objects: list[Target] = []
