@@ -1,0 +1,1 @@
+"""Training data whose position is part of a checkpoint."""
