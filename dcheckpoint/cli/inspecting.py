@@ -56,7 +56,7 @@ def inspection(
     parameters = [t for t in _weights(plain, key) if t.role is not Role.BUFFER and t.dtype.is_floating_point]
     return {
         "path": catalog.url,
-        "format": catalog.format,
+        "format": catalog.file_format,
         "layout": catalog.saved_layout or None,
         "world_size": catalog.world_size,
         "quantization": None if quantization is None else _settings(quantization),

@@ -40,7 +40,6 @@ from dcheckpoint.exporting.selection import (
 )
 from dcheckpoint.exporting.source_files import spare_source
 from dcheckpoint.exporting.torch_file import TorchFile
-from dcheckpoint.exporting.tree import nested
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import Catalog, StoredTensor
@@ -55,6 +54,7 @@ from dcheckpoint.storage.local import LocalStore
 from dcheckpoint.weights.checkpoint import Checkpoint, open
 from dcheckpoint.weights.experts import unfused
 from dcheckpoint.weights.lora import as_adapter
+from dcheckpoint.weights.tree import nested
 from dcheckpoint.weights.wrappers import unwrapped
 
 Path = str | os.PathLike[str] | Store
@@ -120,17 +120,18 @@ def export(
     return Exported(job.target.url, format, sorted(sizes), sum(sizes.values()), time.perf_counter() - started, left_out)
 
 
-def _chosen(job: Job, default: str) -> tuple[str, Catalog, list[str]]:
+def _chosen(job: Job, default: str) -> tuple[str, Catalog]:
     key = default if job.key is None else job.key
     catalog = select(job.source, key)
     refuse_unreadable(catalog)
-    return key, *agreed(catalog)
+    return key, catalog
 
 
 def _to_torch(job: Job) -> _Written:
     if job.assets is not None or job.cap is not None:
         raise CheckpointError("the torch format is one file: assets and max_shard_size do not apply to it")
-    key, catalog, left_out = _chosen(job, MODEL)
+    key, catalog = _chosen(job, MODEL)
+    catalog, left_out = agreed(catalog)
     folder, name = job.target.parent()
     if job.target.list() or not name or (not folder.remote and os.path.isdir(job.target.url)):
         raise CheckpointError(
@@ -168,7 +169,8 @@ def _to_hugging_face(job: Job) -> _Written:
             f"{job.target.url} is the name of a file, and the hf format is a folder: give a folder, or choose the "
             "format 'torch' for one file"
         )
-    key, catalog, left_out = _chosen(job, MODEL)
+    key, catalog = _chosen(job, MODEL)
+    catalog, left_out = agreed(catalog)
     if packed := [name.removesuffix(names.SUBCLASS) for name in catalog.values if name.endswith(names.SUBCLASS)]:
         raise CheckpointError(f"safetensors cannot hold tensor subclasses, such as {some(packed, 2)}")
     left_out += [name for name in catalog.values if not names.is_note(name)]
@@ -246,12 +248,12 @@ def _to_native(job: Job) -> _Written:
         raise ExistsError(f"{job.target.url} is the root of a run, which only its manager adds to: choose another path")
     texts = assets_of(job, present)
     is_copy = not job.key and job.dtype is None and job.cap is None and _is_as_stored(job.source)
-    catalog, left_out = (job.source, []) if is_copy else _chosen(job, "")[1:]
+    catalog = job.source if is_copy else _chosen(job, "")[1]
     if not is_copy or job.assets is not None:
         texts = true_assets(job, catalog, texts)
     manifest = _put_native(job, folder, catalog, texts, is_copy)
     sizes = {name: len(text) for name, text in texts.items()} | {manifests.NAME: len(manifests.encode(manifest))}
-    return sizes | {f.name(manifest.id): f.size for f in manifest.files}, left_out
+    return sizes | {f.name(manifest.id): f.size for f in manifest.files}, []
 
 
 def _put_native(
@@ -275,9 +277,8 @@ def _put_native(
                 for file in original.files:
                     copy_file(catalog.store, target, file, save_id, progress.add)
             return original
-        written_as = {name: dtype_of(name, tensor, job.dtype) for name, tensor in catalog.tensors.items()}
         cap = job.cap or parse_size(files.DEFAULT_SHARD_SIZE)
-        return write_native(catalog, written_as, target, save_id=save_id, cap=cap, what=job.what)
+        return write_native(catalog, job.dtype, target, save_id=save_id, cap=cap, what=job.what)
 
     with leftovers.marking(target, present, filter(None, [save_id, replaced])):
         with contextlib.nullcontext() if replacing else first_export(target, changes):
@@ -296,7 +297,7 @@ def _put_native(
 
 def _is_as_stored(catalog: Catalog) -> bool:
     """Whether this is a native checkpoint, and no view of one. A view keeps the order of the entries."""
-    if catalog.format != native.FORMAT:
+    if catalog.file_format != native.FORMAT:
         return False
     stored = native.catalog_of(catalog.store, manifests.read(catalog.store))
 

@@ -12,6 +12,7 @@ from dcheckpoint.formats.catalog import Catalog, StoredTensor
 from dcheckpoint.formats.plain import Placeholder
 from dcheckpoint.state.roles import MOMENTS, PARAMETERS, Role
 from dcheckpoint.weights.checkpoint import diverged
+from dcheckpoint.weights.tree import below
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 OPTIMIZER_STATE = MOMENTS | {Role.STATE}
@@ -38,16 +39,11 @@ def dtype_of(name: str, tensor: StoredTensor, dtype: torch.dtype | None) -> torc
 
 
 def select(catalog: Catalog, key: str) -> Catalog:
-    """The entries at and below `key`, under the names that they had. The empty key takes all."""
-
-    def wanted(name: str) -> bool:
-        return not key or name == key or name.startswith(key + "/")
-
-    tensors = {name: tensor for name, tensor in catalog.tensors.items() if wanted(name)}
-    values = {name: value for name, value in catalog.values.items() if wanted(name)}
-    if not tensors and not values:
+    """The entries at and below `key`, under the names that they had. A key with none is an error."""
+    chosen = below(catalog, key)
+    if not chosen.tensors and not chosen.values:
         raise wrong_key(catalog, key, "has nothing under")
-    return dataclasses.replace(catalog, tensors=tensors, values=values)
+    return chosen
 
 
 def holders(catalog: Catalog) -> list[str]:

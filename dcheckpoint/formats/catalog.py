@@ -101,8 +101,12 @@ class StoredTensor(ABC):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def parting(self) -> Parting | None:
-        """How the saving ranks had cut it, for a format that has no files by tensor-parallel rank."""
+        """Tell how the saving ranks had cut it, if they had."""
         return None
+
+    def boxes(self) -> Sequence[Box]:
+        """List the boxes that can be read. Only one rank's version of a sharded tensor has less than the whole."""
+        return [Box.whole(self.shape)]
 
 
 class Boxed(StoredTensor):
@@ -147,6 +151,8 @@ class StoredValue:
     """Gives the value. The caller may change what it gets."""
     small: bool = True
     """Whether reading it costs next to nothing."""
+    encoded: Callable[[], StoredTensor] | None = None
+    """For a value in a native file: gives its encoding as a flat tensor of bytes, which can be read in parts."""
 
 
 @dataclass(frozen=True)
@@ -171,6 +177,7 @@ class Catalog:
     """
 
     format: str
+    """The format whose conventions the entries follow. A checkpoint converted to native keeps its source's."""
     store: Store
     """The folder, where side files such as `config.json` lie."""
     tensors: dict[str, StoredTensor]
@@ -194,6 +201,11 @@ class Catalog:
     """The parallel layout that wrote it, in words."""
     files: Callable[[int], Sequence[DataFile]] = lambda most: ()
     """Gives all of its data files, or none if there are more than `most` or the format does not list them."""
+
+    @property
+    def file_format(self) -> str:
+        """The format of the files themselves. Only native ones record an identity."""
+        return "native" if self.identity else self.format
 
     @property
     def url(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, some
 from dcheckpoint.formats import manifest, native
 from dcheckpoint.formats.catalog import Catalog, DataFile
+from dcheckpoint.formats.origin import with_origin
 from dcheckpoint.formats.source import Folder, inside, parsing
 from dcheckpoint.storage import Store
 
@@ -35,7 +36,8 @@ def open_catalog(store: Store, tp_rank: int | None = None, splits: Splits | None
     _check_arguments(tp_rank, splits)
     fault: DamagedError | None = None
     try:
-        return native.catalog_of(store, manifest.read(store))
+        found = manifest.read(store)
+        return with_origin(native.catalog_of(store, found), found)
     except NotFoundError:
         pass
     except DamagedError as error:  # other tools have a manifest.json too

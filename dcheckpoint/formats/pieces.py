@@ -8,6 +8,7 @@ from dcheckpoint import dtypes
 from dcheckpoint.errors import DamagedError, some
 from dcheckpoint.formats.catalog import Boxed, Extent, Index
 from dcheckpoint.sharding.box import Box, Shape, flat_boxes, replaced, strides_of
+from dcheckpoint.sharding.parting import Parting
 
 
 def _position(index: Sequence[int], strides: Shape) -> int:
@@ -25,11 +26,20 @@ def _clipped(tensor: Boxed, box: Box) -> Iterator[tuple[Box, Extent, int, Shape]
 
 class _Concatenated(Boxed):
     def __init__(self, pieces: Sequence[Boxed], dim: int, sections: int) -> None:
-        self._dim = dim
+        self._pieces, self._dim, self._sections = pieces, dim, sections
         # Each run is a piece, and where the run starts in it.
         self._runs = [(piece, n * piece.shape[dim] // sections) for n in range(sections) for piece in pieces]
         self._edges = [0, *itertools.accumulate(piece.shape[dim] // sections for piece, _ in self._runs)]
         self.shape, self.dtype = replaced(pieces[0].shape, dim, self._edges[-1]), pieces[0].dtype
+
+    def parting(self) -> Parting | None:
+        pieces, dim = self._pieces, self._dim
+        if len(pieces) == 1:
+            return pieces[0].parting()
+        if any(piece.parting() for piece in pieces):
+            return Parting(0, 0)
+        sections = (self.shape[dim] // self._sections,) * self._sections if self._sections > 1 else None
+        return Parting(dim, len(pieces), tuple(piece.shape[dim] for piece in pieces), sections)
 
     def _parts(self, box: Box) -> Iterator[tuple[Boxed, Box, int]]:
         """The boxes of pieces that make up `box`, and how far each is moved."""

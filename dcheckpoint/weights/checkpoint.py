@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from dcheckpoint import names
+from dcheckpoint import names, reading
 from dcheckpoint.errors import CheckpointError, MismatchError, nearest
 from dcheckpoint.formats.catalog import Boxed, Catalog, StoredTensor, StoredValue
 from dcheckpoint.formats.detect import BY_TP_RANK, open_catalog
@@ -20,6 +20,7 @@ from dcheckpoint.weights.lazy import LazyTensor
 from dcheckpoint.weights.quantized import Packing, Quantization
 from dcheckpoint.weights.renamed import renamed
 from dcheckpoint.weights.tensor_parallel import of_tp_rank
+from dcheckpoint.weights.tree import below, nested
 
 
 class NoSuchEntryError(CheckpointError, KeyError):
@@ -35,7 +36,7 @@ class Checkpoint(Mapping[str, Any]):
 
     @property
     def format(self) -> str:
-        return self.catalog.format
+        return self.catalog.file_format
 
     @property
     def quantization(self) -> Quantization | None:
@@ -111,6 +112,35 @@ class Checkpoint(Mapping[str, Any]):
                 "weights, leave out .packed() and load with a Layout"
             )
 
+    def read(self, key: str = "") -> Any:
+        """Read what lies at `key` into nested dicts of CPU tensors and plain values. No live state is needed.
+
+        The empty key reads everything. Lists, tuples and keys that are not text come back as they were saved, tied
+        tensors are one object, and an optimizer is a state dict. An entry that differed between the saving ranks
+        is the lowest rank's, except that such a parameter is an error.
+
+            model.load_state_dict(dc.open("step-100").read("model"))
+        """
+        if not isinstance(key, str):
+            raise CheckpointError(f"key must be a name such as 'model', not {key!r}")
+        key = key.strip("/")
+        catalog = below(self.catalog, key)
+        if key and not catalog.tensors and not catalog.values:
+            return self[key]  # a level inside a plain value, or else the error that names the nearest entries
+        requests: dict[int, reading.Request] = {}
+
+        def leaf(name: str, tensor: StoredTensor) -> torch.Tensor:
+            if self._has_diverged(name):
+                raise diverged(name)
+            if id(tensor) not in requests:
+                into = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                requests[id(tensor)] = reading.Request(tensor, Box.whole(tensor.shape), into)
+            return requests[id(tensor)].into
+
+        tree = nested(catalog, key, leaf)
+        reading.read(list(requests.values()))
+        return tree
+
     def versions(self, name: str) -> list[Any]:
         """What each saving rank held under `name`, or None where it held nothing."""
         versions, lowest = self.catalog.versions.get(name), self._entry(name)
@@ -120,10 +150,13 @@ class Checkpoint(Mapping[str, Any]):
         return [held.get(owner) for owner in versions.owners]
 
     def __getitem__(self, name: str) -> Any:
-        entry, versions = self._entry(name), self.catalog.versions.get(name)
-        if isinstance(entry, StoredTensor) and entry.role in PARAMETERS and versions and versions.of:
-            return LazyTensor(_Diverged(name, entry))
-        return _given(entry)
+        if self._has_diverged(name):
+            return LazyTensor(_Diverged(name, self.catalog.tensors[name]))
+        return _given(self._entry(name))
+
+    def _has_diverged(self, name: str) -> bool:
+        tensor, versions = self.catalog.tensors.get(name), self.catalog.versions.get(name)
+        return bool(tensor and tensor.role in PARAMETERS and versions and versions.of)
 
     def _entry(self, name: str) -> StoredTensor | StoredValue:
         catalog = self.catalog
@@ -142,8 +175,8 @@ class Checkpoint(Mapping[str, Any]):
         def descend(name: str, value: Any, read: Callable[[], Any]) -> None:
             if isinstance(value, dict) and all(isinstance(key, str) for key in value):
                 for key, item in value.items():
-                    below = inner[f"{name}/{names.escape(key)}"] = StoredValue(lambda key=key: read()[key])  # type: ignore[misc]
-                    descend(f"{name}/{names.escape(key)}", item, below.read)
+                    level = inner[f"{name}/{names.escape(key)}"] = StoredValue(lambda key=key: read()[key])  # type: ignore[misc]
+                    descend(f"{name}/{names.escape(key)}", item, level.read)
 
         for name, stored in self.catalog.values.items():
             if stored.small and not names.is_note(name):
@@ -201,6 +234,6 @@ def open(
     pattern, the dimension along which such pieces join, where the format does not record it.
     """
     catalog = open_catalog(open_store(path, storage_options), tp_rank, splits)
-    if tp_rank is not None and catalog.format not in BY_TP_RANK:
+    if tp_rank is not None and catalog.file_format not in BY_TP_RANK:
         catalog = of_tp_rank(catalog, tp_rank)
     return Checkpoint(catalog, Packing(catalog))

@@ -1,12 +1,15 @@
 """A catalog under other names."""
 
 import dataclasses
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from dcheckpoint import names
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.formats.catalog import Catalog
+
+_HOLDER = re.compile(r"/%(?!25|2F)")
 
 
 def renamed(catalog: Catalog, rename: Callable[[str], str | None]) -> Catalog:
@@ -29,10 +32,7 @@ def renamed(catalog: Catalog, rename: Callable[[str], str | None]) -> Catalog:
             owner = owner.rpartition("/")[0]
         if owner and new_names.get(name, name) == name:
             new_names[name] = (new := moved[owner]) and new + name.removeprefix(owner)
-        elif name not in new_names:
-            above, _, note = name.rpartition("/")
-            new = rename(above + "/")
-            new_names[name] = new and f"{new.removesuffix('/')}/{note}"
+    new_names |= _notes_renamed(catalog, new_names, moved.keys(), rename)
     seen: dict[str, str] = {}
     for old, new in new_names.items():
         if new is not None and seen.setdefault(new, old) != old:
@@ -57,3 +57,38 @@ def renamed(catalog: Catalog, rename: Callable[[str], str | None]) -> Catalog:
         by_position=frozenset(by_position),
         optional=frozenset(rekeyed(dict.fromkeys(catalog.optional & new_names.keys()))),
     )
+
+
+def _notes_renamed(
+    catalog: Catalog,
+    new_names: Mapping[str, str | None],
+    parameters: Collection[str],
+    rename: Callable[[str], str | None],
+) -> dict[str, str | None]:
+    """Give each note its new name. It goes where the entries that it speaks of went, whatever `rename` makes of it.
+
+    The notes of an optimizer's or scheduler's `parameters` are in `new_names` already.
+    """
+    holders = {note: _HOLDER.split(note)[0] for note in catalog.values if names.is_note(note)}
+    places: dict[str, set[str | None]] = {holder: set() for holder in holders.values() if holder not in parameters}
+    for old, new in new_names.items() if places else ():
+        holder = "" if names.is_note(old) else old
+        while new is not None and holder:
+            if holder in places:
+                rest = old.removeprefix(holder)
+                places[holder].add(new.removesuffix(rest) if new.endswith(rest) else None)
+            holder = holder.rpartition("/")[0]
+
+    def place_of(holder: str) -> str | None:
+        if holder in new_names:
+            return new_names[holder]
+        if len(places[holder]) == 1 and None not in places[holder]:
+            return next(iter(places[holder]))
+        new = rename(holder + "/")
+        return new and new.removesuffix("/")
+
+    return {
+        note: (new := place_of(holder)) and new + note.removeprefix(holder)
+        for note, holder in holders.items()
+        if holder in places
+    }

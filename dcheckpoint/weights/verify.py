@@ -54,7 +54,7 @@ def verify(path: str | os.PathLike[str] | Store, *, storage_options: Mapping[str
         catalog = open_catalog(store)
     except (DamagedError, NotFoundError) as error:
         return Verdict([str(error)])
-    if catalog.format != native.FORMAT:
+    if catalog.file_format != native.FORMAT:
         attempt(_read_all, catalog)
         return Verdict(problems)
     manifest = manifests.reread(catalog.store, catalog.identity)

@@ -184,7 +184,7 @@ def test_what_differed_between_ranks(tmp_path):
     assert loaded["model"]["1.running_mean"].tolist() == [1, 1, 1]
     dc.export(dc.open(tmp_path / "sound"), tmp_path / "copy", format="native")
     assert dc.open(tmp_path / "copy").versions("seen") == [0, 1]
-    for folder, format in itertools.product(["loose", "diverged"], FORMATS):
+    for folder, format in itertools.product(["loose", "diverged"], ["hf", "torch"]):
         with pytest.raises(dc.CheckpointError, match="differed between the ranks"):
             dc.export(tmp_path / folder, tmp_path / "refused", format=format, key="model")
 

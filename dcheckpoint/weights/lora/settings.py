@@ -50,7 +50,9 @@ def find_settings(adapter: Catalog, given: Store | None) -> Settings:
     if given is not None:
         places = [given.parent() if given.url.endswith(".json") else (given, _FILE)]
     else:
-        places = [(adapter.store, _FILE)] + [(adapter.store.parent()[0], _FILE)] * (adapter.format == native.FORMAT)
+        places = [(adapter.store, _FILE)] + [(adapter.store.parent()[0], _FILE)] * (
+            adapter.file_format == native.FORMAT
+        )
     for store, name in places:
         if (config := read_json(store, name)) is not None:
             return _parsed(config, store.where(name))

@@ -1,5 +1,7 @@
 """A checkpoint's entries as the nested dicts and lists that a training script would have saved."""
 
+import collections
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,8 +17,19 @@ class _Branch(dict[str, Any]):
     """Levels of names, as opposed to a dict that is a value."""
 
 
+def below(catalog: Catalog, key: str) -> Catalog:
+    """Keep the entries at and below `key`, under the names that they had. The empty key keeps all."""
+
+    def wanted(name: str) -> bool:
+        return not key or name == key or name.startswith(key + "/")
+
+    tensors = {name: tensor for name, tensor in catalog.tensors.items() if wanted(name)}
+    values = {name: value for name, value in catalog.values.items() if wanted(name)}
+    return dataclasses.replace(catalog, tensors=tensors, values=values)
+
+
 def nested(catalog: Catalog, key: str, leaf: Callable[[str, StoredTensor], Any]) -> Any:
-    """What lies at `key`, with `leaf(name, tensor)` in the place of each tensor."""
+    """Build what lies at `key` from the entries `below` it, with `leaf(name, tensor)` in the place of each tensor."""
     root = _Branch()
     entries = [(name, leaf(name, tensor)) for name, tensor in catalog.tensors.items()]
     entries += [
@@ -45,20 +58,23 @@ def _built(node: Any, name: str, catalog: Catalog) -> Any:
     kind = node.get(_KIND)
     if kind == "optimizer":
         return _optimizer(node, name, catalog)
-    below = {
+    items = {
         names.unescape(level): _built(child, f"{name}/{level}" if name else level, catalog)
         for level, child in node.items()
         if not names.is_note(f"/{level}")
     }
     match kind:
-        case "list" | "tuple" | ["deque", _] if below.keys() == set(map(str, range(len(below)))):
-            return (tuple if kind == "tuple" else list)(below[str(index)] for index in range(len(below)))
-        case "int dict" if all(level.removeprefix("-").isdecimal() for level in below):
-            return {int(level): child for level, child in below.items()}
+        case "list" | "tuple" | ["deque", _] if items.keys() == set(map(str, range(len(items)))):
+            listed = [items[str(index)] for index in range(len(items))]
+            return (
+                listed if kind == "list" else tuple(listed) if kind == "tuple" else collections.deque(listed, kind[1])
+            )
+        case "int dict" if all(level.removeprefix("-").isdecimal() for level in items):
+            return {int(level): child for level, child in items.items()}
         case ["dict", list(keys)]:
             originals = {str(key): key for key in keys}
-            return {originals.get(level, level): child for level, child in below.items()}
-    return below
+            return {originals.get(level, level): child for level, child in items.items()}
+    return items
 
 
 def _parameters(node: _Branch, path: str) -> dict[str, _Branch]:
