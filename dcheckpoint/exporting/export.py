@@ -40,6 +40,7 @@ from dcheckpoint.exporting.selection import (
 )
 from dcheckpoint.exporting.source_files import spare_source
 from dcheckpoint.exporting.torch_file import TorchFile
+from dcheckpoint.exporting.values import read_lazily
 from dcheckpoint.formats import manifest as manifests
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import Catalog, StoredTensor
@@ -141,7 +142,7 @@ def _to_torch(job: Job) -> _Written:
         spare_source(job.source, folder, [name])
         if not job.overwrite:
             raise ExistsError(f"{job.target.url} already exists. Pass overwrite=True to replace it")
-    tree = nested(catalog, key, lambda name, tensor: Leaf(name, tensor, dtype_of(name, tensor, job.dtype)))
+    tree = nested(catalog, key, lambda name, tensor: Leaf(name, tensor, dtype_of(name, tensor, job.dtype)), read_lazily)
     file = TorchFile(*pickled(tree), Filler())
     with Progress(job.what, file.size) as progress:
         _write_file(folder, Image(name, file.size, b"", file.fill), progress)

@@ -1,23 +1,20 @@
 """Any checkpoint, written again in the native format with all that a load of it knows."""
 
-import argparse
-import types
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 
 from dcheckpoint import dtypes
 from dcheckpoint.errors import MismatchError, some
-from dcheckpoint.exporting.filling import Filler, Held, Placed
+from dcheckpoint.exporting.filling import Filler, Placed
 from dcheckpoint.exporting.selection import dtype_of, ties
+from dcheckpoint.exporting.values import as_tensor, encoding_of
 from dcheckpoint.formats import origin
 from dcheckpoint.formats.catalog import Catalog, StoredTensor, StoredValue
 from dcheckpoint.formats.manifest import VALUES, Manifest, Tensors, Values
-from dcheckpoint.formats.plain import Placeholder
 from dcheckpoint.progress import Progress
 from dcheckpoint.saving import commit
 from dcheckpoint.saving.files import KIND_OF, FilePlan, Item, lay_out
@@ -26,7 +23,6 @@ from dcheckpoint.saving.writing import Image, write_images
 from dcheckpoint.sharding.box import Box
 from dcheckpoint.sharding.tiling import Tiling, tile
 from dcheckpoint.sizes import KIB, MIB
-from dcheckpoint.state import values
 from dcheckpoint.storage import Store
 
 _INLINE, _ALL_INLINE = 4 * KIB, 1 * MIB
@@ -115,21 +111,23 @@ class _Contents:
 
     def add_values(self) -> list[Values]:
         """Add all values, and give the manifest's groups for them. Small ones that no rank disputes lie in those."""
-        alike: dict[tuple[int | None, tuple[tuple[int, bytes], ...]], list[str]] = {}
+        alike: dict[tuple[int | None, tuple[tuple[int, bytes | StoredTensor], ...]], list[str]] = {}
+        known: dict[StoredValue, bytes | StoredTensor] = {}
         for name, value in self._catalog.values.items():
-            held = self._versions(name, value).items()
-            encoded = tuple((rank, values.encode(_storable(version.read()), name)) for rank, version in held)
+            held = self._versions(name, value)
+            known.update((version, encoding_of(name, version)) for version in held.values() if version not in known)
+            encoded = tuple((rank, known[version]) for rank, version in held.items())
             alike.setdefault((self._owners(name), encoded), []).append(name)
         groups, room = [], _ALL_INLINE
         for (owners, encoded), names in alike.items():
             data = encoded[0][1]
-            if len(encoded) == 1 and len(data) <= min(_INLINE, room):
+            if len(encoded) == 1 and isinstance(data, bytes) and len(data) <= min(_INLINE, room):
                 room -= len(data)
                 groups.append(Values(sorted(names), data, owners))
                 continue
             groups.append(Values(sorted(names), None, owners))
             for rank, data in encoded:
-                source = Held(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+                source = as_tensor(data)
                 item = Item(min(names), source.shape, source.dtype, Box.whole(source.shape), source)
                 self.items.setdefault((VALUES, rank), []).append(item)
         return groups
@@ -152,18 +150,3 @@ def _placed(plan: FilePlan) -> list[Placed]:
         Placed(item.name, item.source, item.box, item.dtype, at)
         for item, at in zip(plan.items, plan.starts, strict=False)
     ]
-
-
-def _storable(value: Any) -> Any:
-    """`value`, with the name of each object that could not be read in that object's place."""
-    if isinstance(value, Placeholder):
-        return repr(value)
-    if isinstance(value, np.dtype):
-        return str(value)
-    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        return type(value)(**_storable(vars(value)))
-    if isinstance(value, dict):
-        for key in list(value):  # in place, which keeps the kind of dict
-            value[_storable(key)] = _storable(value.pop(key))
-        return value
-    return type(value)(map(_storable, value)) if type(value) in (list, tuple, set, frozenset) else value

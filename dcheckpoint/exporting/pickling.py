@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from dcheckpoint.exporting.filling import Held
+from dcheckpoint.formats.arrays import LazyArray
 from dcheckpoint.formats.catalog import StoredTensor
-from dcheckpoint.sharding.box import Box, strides_of
+from dcheckpoint.sharding.box import Box, Shape, strides_of
 
 _KEPT = (type(None), bool, float, complex, str, torch.Size, torch.dtype, torch.device)
 _LARGEST_INT = 2 ** (8 * 255 - 1)
@@ -62,9 +63,12 @@ class _Lowering:
         if kind in _KEPT or (kind is int and abs(value) < _LARGEST_INT):
             return value
         if kind is Leaf:
-            return self._tensor(value)
+            return self._tensor(value, value.tensor.shape, value.dtype)
+        if kind is LazyArray:
+            dtype = torch.from_numpy(np.empty(0, value.dtype)).dtype
+            return self._tensor(Leaf("an array", value.data, torch.uint8), value.shape, dtype)
         if isinstance(value, torch.Tensor):
-            return self._tensor(Leaf("a value", Held(value), value.dtype))
+            return self.lower(Leaf("a value", Held(value), value.dtype))
         if kind in (bytes, bytearray):  # pickle spells empty bytes in a way that torch refuses
             data = _Call(codecs.encode, (value.decode("latin1"), "latin1"))
             return data if kind is bytes else _Call(bytearray, (data,))
@@ -83,15 +87,16 @@ class _Lowering:
                 return plain(map(self.lower, value))
         return hex(value) if kind is int else str(value)
 
-    def _tensor(self, leaf: Leaf) -> _Call:
+    def _tensor(self, leaf: Leaf, shape: Shape, dtype: torch.dtype) -> _Call:
+        """Rebuild a tensor of this shape and dtype from the bytes of `leaf`."""
         key = self._keys.setdefault(id(leaf.tensor), len(self.leaves))
         if key == len(self.leaves):
             self.leaves.append(leaf)
-        shape, sample = leaf.tensor.shape, torch.empty(0, dtype=leaf.dtype, device="cpu")
+        sample = torch.empty(0, dtype=dtype, device="cpu")
         rebuild, (_, _, _, _, *rest) = sample.__reduce_ex__(2)
         count = Box.whole(shape).numel
-        if rest[-1] is leaf.dtype:  # the newer dtypes have no storage class of their own
-            storage = _Storage(torch.UntypedStorage, key, count * leaf.dtype.itemsize)
+        if rest[-1] is dtype:  # the newer dtypes have no storage class of their own
+            storage = _Storage(torch.UntypedStorage, key, count * dtype.itemsize)
         else:
             storage = _Storage(getattr(torch, sample.type()[6:].replace("Tensor", "Storage")), key, count)
         return _Call(rebuild, (storage, 0, tuple(shape), strides_of([max(n, 1) for n in shape]), *rest))

@@ -153,6 +153,8 @@ class StoredValue:
     """Whether reading it costs next to nothing."""
     encoded: Callable[[], StoredTensor] | None = None
     """For a value in a native file: gives its encoding as a flat tensor of bytes, which can be read in parts."""
+    lazy: Callable[[], Any] | None = None
+    """For a value in a pickle: gives it with a `LazyArray` in the place of each large NumPy array."""
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ import torch
 from dcheckpoint.errors import CheckpointError, DamagedError
 from dcheckpoint.formats import torch_file
 from dcheckpoint.formats.catalog import DataFile, Extent
-from dcheckpoint.formats.plain import plain
-from dcheckpoint.formats.source import Span, parsing
+from dcheckpoint.formats.source import Span, digest_of, parsing
 from dcheckpoint.formats.views import View
 from dcheckpoint.sharding.box import Box, Shape
 from dcheckpoint.sizes import KIB, MIB
@@ -19,6 +18,7 @@ from dcheckpoint.sizes import KIB, MIB
 HEAD = 2 * KIB
 """Holds all that comes before a tensor's data, and the whole of a small value."""
 
+_DIRECTORY_ENTRY = b"PK\1\2"
 _BATCH_ITEMS = 256
 _BATCH_BYTES = 4 * MIB
 
@@ -86,9 +86,18 @@ class Item:
             raise DamagedError(f"{self.file.url} and .metadata disagree on the tensor at byte {self.start}")
         return Extent(box, self.file, self.start + layout.start, layout.strides)
 
-    def value(self) -> Any:
+    def tree(self) -> Any:
+        """Parse a plain value, as `plain.tree_of` gives it."""
         self.batch.load()
-        return plain(self.batch.parsed.value(self, self.found))
+        return self.batch.parsed.value(self, self.found)
+
+    def digest(self) -> bytes:
+        """Tell this item's content from any other's. A zip ends with its members' CRCs, unless they are zeros."""
+        count = min(self.length, HEAD)
+        with parsing(self.file.url), self.file.open(shared=True) as reader:
+            tail = bytes(reader.read(self.start + self.length - count, count))
+        crc = tail.rfind(_DIRECTORY_ENTRY) + 16
+        return tail if crc >= 16 and any(tail[crc : crc + 4]) else digest_of(self.file, self.start, self.length)
 
 
 class Batch:

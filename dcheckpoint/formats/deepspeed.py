@@ -35,8 +35,9 @@ def catalog_of(folder: Folder, tp_rank: int | None, splits: Splits) -> Catalog:
     tp = max(1 + max(rank for _, rank in files), first.get("mp_world_size") or 1)
     wanted = ranks_to_read(tp, tp_rank, folder.url)
     parts = [_read_rank(folder, files, rank, first if rank == wanted[0] else None) for rank in wanted]
-    cut_of = with_hints(lambda key: None, splits)
-    model = join_ranks([weights for weights, _ in parts], cut_of, folder.url)
+    ranks = [weights for weights, _ in parts]
+    cut_of = with_hints(lambda key: None, splits, ranks)
+    model = join_ranks(ranks, cut_of, folder.url)
     for key, node in model.items():
         if isinstance(node, StoredTensor) and isinstance(piece := parts[0][0].get(key), StoredTensor):
             node.role = piece.role

@@ -8,14 +8,14 @@ from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, som
 from dcheckpoint.formats import manifest, native
 from dcheckpoint.formats.catalog import Catalog, DataFile
 from dcheckpoint.formats.origin import with_origin
-from dcheckpoint.formats.source import Folder, inside, parsing
+from dcheckpoint.formats.source import Folder, inside, parsing, refuse_broken_links
 from dcheckpoint.storage import Store
 
 Splits = Mapping[str, int | None]
 
 # The module that reads a folder, and a name that only such a folder holds.
 _MARKS = {
-    "dcp": re.compile(r"\.metadata|.*\.distcp"),
+    "dcp": re.compile(r"(__\d+)?\.metadata|.*\.distcp|shard-\d+-model-\d+-of-\d+\.safetensors"),
     "colossalai": re.compile(r"global_meta\.bin|meta(-rank\d+)?\.bin"),
     "internlm": re.compile(r"model_(tp|wp)\d+(_wp\d+)?_pp\d+(_dp\d+)?\.pt"),
     "deepspeed": re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt"),
@@ -23,6 +23,9 @@ _MARKS = {
 }
 BY_TP_RANK = frozenset(_MARKS) - {"dcp"}
 """The formats that have files for each tensor-parallel rank. The others give whole tensors whatever `tp_rank` is."""
+
+TAKE_SPLITS = BY_TP_RANK - {"colossalai"}
+"""Those of them that do not record how the ranks' pieces join."""
 
 _DEEPSPEED_TRACKER, _MEGATRON_TRACKER = "latest", "latest_checkpointed_iteration.txt"
 _STAND_FOR_FOLDER = (manifest.NAME, ".metadata", "global_meta.bin", _MEGATRON_TRACKER)
@@ -46,6 +49,7 @@ def open_catalog(store: Store, tp_rank: int | None = None, splits: Splits | None
     if any(map(manifest.DATA_FILE.fullmatch, folder.files)):
         raise fault or NotFoundError(f"{store.url} holds an unfinished save: it has data files, but no {manifest.NAME}")
     if not folder.files and not folder.folders:
+        refuse_broken_links(store, bool)
         return _from_file(store, tp_rank, splits)
     folder = _follow_tracker(folder)
     if (catalog := _from_folder(folder, tp_rank, splits or {})) is None:
@@ -73,6 +77,7 @@ def _from_file(path: Store, tp_rank: int | None, splits: Splits | None) -> Catal
     store, name = path.parent()
     entry = store.stat(name) if name else None
     if entry is None:
+        refuse_broken_links(store, name.__eq__)
         if not store.remote and any(other.name == name and other.is_folder for other in store.list()):
             raise NotFoundError(f"{path.url} is an empty folder")
         raise NotFoundError(f"{path.url} does not exist")
@@ -104,6 +109,8 @@ def _from_folder(folder: Folder, tp_rank: int | None, splits: Splits) -> Catalog
 
     name = hf.standard_file(folder)
     if name is None:
+        marks = (*_MARKS.values(), manifest.DATA_FILE)
+        refuse_broken_links(folder.store, lambda link: hf.is_weights(link) or any(m.fullmatch(link) for m in marks))
         for module, mark in _MARKS.items():
             if any(map(mark.fullmatch, (*folder.files, *folder.folders))):
                 return _from_ranks(module, folder, tp_rank, splits)
@@ -113,8 +120,7 @@ def _from_folder(folder: Folder, tp_rank: int | None, splits: Splits) -> Catalog
 
 def _from_ranks(module: str, folder: Folder, tp_rank: int | None, splits: Splits) -> Catalog:
     reader = importlib.import_module(f"dcheckpoint.formats.{module}")
-    if module == "dcp" and ".metadata" not in folder.files:
-        raise NotFoundError(f"{folder.url} holds an unfinished DCP save: it has data files, but no .metadata")
+    arguments = (reader.indexes_of(folder),) if module == "dcp" else (tp_rank, splits)
     with parsing(folder.url):
-        catalog: Catalog = reader.catalog_of(folder) if module == "dcp" else reader.catalog_of(folder, tp_rank, splits)
+        catalog: Catalog = reader.catalog_of(folder, *arguments)
     return catalog

@@ -30,10 +30,10 @@ _STANDARD = [
     for index in ("", ".index.json")
 ]
 _CONFIGS = {"config.json", "quantize_config.json", "adapter_config.json"}
-_INDEX = re.compile(r".*\.index(\.\w+)?\.json")
-_WEIGHTS = re.compile(r"(?!\.).*\.(safetensors|bin|pt|pth|ckpt)")
-_TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.\w+")
-_SHARD = re.compile(r".*-\d+-of-(?!0*1\.)\d+\..*")
+_INDEX = re.compile(r".*\.index(\.\w+)?\.json", re.IGNORECASE)
+_WEIGHTS = re.compile(r"(?!\.).*\.(safetensors|bin|pt|pth|ckpt)", re.IGNORECASE)
+_TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.\w+", re.IGNORECASE)
+_SHARD = re.compile(r".*-\d+-of-(?!0*1\.)\d+\..*", re.IGNORECASE)
 
 
 class _Index(msgspec.Struct):
@@ -42,7 +42,12 @@ class _Index(msgspec.Struct):
 
 def standard_file(folder: Folder) -> str | None:
     """The weights or index that transformers, diffusers or peft would take."""
-    return _named_by_config(folder) or next((name for name in _STANDARD if name in folder.files), None)
+    return _named_by_config(folder) or next(filter(None, map(folder.any_case, _STANDARD)), None)
+
+
+def is_weights(name: str) -> bool:
+    """Whether a file of this name would hold weights, or list the files that do."""
+    return bool(_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name)) and not _TRAINER_FILE.fullmatch(name)
 
 
 def _named_by_config(folder: Folder) -> str | None:
@@ -64,7 +69,7 @@ def other_file(folder: Folder) -> str | None:
     """The folder's only weights or index, under any name, as quantizers leave them."""
     found = [name for name in folder.files if _INDEX.fullmatch(name)]
     if not found:
-        found = [name for name in folder.files if _WEIGHTS.fullmatch(name) and not _TRAINER_FILE.fullmatch(name)]
+        found = [name for name in folder.files if is_weights(name)]
         if shards := [name for name in found if _SHARD.fullmatch(name)]:
             raise DamagedError(f"{folder.url} holds shards ({some(shards, 2)}), but their index is missing")
     if len(found) > 1 and _CONFIGS & folder.files.keys():  # KoboldAI's order
@@ -80,7 +85,7 @@ def catalog_of(folder: Folder, name: str) -> Catalog:
     if _INDEX.fullmatch(name):
         return _from_index(folder, Span(folder.file(name)))
     catalog = _weights(folder.file(name))
-    published = name in _STANDARD or _CONFIGS & folder.files.keys()
+    published = name.lower() in _STANDARD or _CONFIGS & folder.files.keys()
     return dataclasses.replace(catalog, format=FORMAT) if published else catalog
 
 

@@ -56,7 +56,7 @@ def catalog_of(folder: Folder, tp_rank: int | None, splits: Splits) -> Catalog:
         config = extras["model_config"] = tree_of(config.items or {}, sides["model_config"].size, folder.url)
     ranks = [merge_stages(_in_order(loaded[n * pp : (n + 1) * pp]), folder.url) for n in range(len(wanted))]
     _check_complete(ranks[0], loaded[pp - 1], config, tp if tp_rank is None else None, folder.url)
-    cut_of = with_hints(partial(_cut_of, ranks[0], _hidden_size(ranks[0]), tp, config), splits)
+    cut_of = with_hints(partial(_cut_of, ranks[0], _hidden_size(ranks[0]), tp, config), splits, ranks)
     entries = Entries(folder.store)
     entries.add_all({MODEL: join_ranks(ranks, cut_of, folder.url), **extras})
     return entries.catalog(FORMAT, world_size=tp * pp, saved_layout=f"tp {tp} x pp {pp}")

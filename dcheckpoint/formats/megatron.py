@@ -58,7 +58,7 @@ def catalog_of(folder: Folder, tp_rank: int | None, splits: Splits) -> Catalog:
     loaded = folder.each(grid, load)
     ranks = [merge_stages(_chunks(loaded[n * pp : (n + 1) * pp]), folder.url) for n in range(len(wanted))]
     rule = partial(_cut_of, bool(args.get("swiglu")), first.get("checkpoint_version") or 0)
-    model = join_ranks(ranks, with_hints(rule, splits), folder.url)
+    model = join_ranks(ranks, with_hints(rule, splits, ranks), folder.url)
     for key, node in model.items():
         if isinstance(node, StoredTensor) and _VOCABULARY.fullmatch(key) and len(wanted) == tp:
             node.padded = True

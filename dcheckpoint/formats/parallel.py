@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from dcheckpoint import names
-from dcheckpoint.errors import CheckpointError, DamagedError, MismatchError, some
+from dcheckpoint.errors import CheckpointError, DamagedError, MismatchError, nearest, some
 from dcheckpoint.formats.catalog import Computed, StoredTensor
 from dcheckpoint.formats.pieces import concatenated
 from dcheckpoint.formats.trees import in_model
+from dcheckpoint.progress import log
 from dcheckpoint.sharding.box import Box
 
 Splits = Mapping[str, int | None]
@@ -82,9 +83,22 @@ def merge_stages(stages: Sequence[State], where: str) -> dict[str, Any]:
     return merged
 
 
-def with_hints(rule: Callable[[str], Cut | None], splits: Splits) -> Callable[[str], Cut | None]:
-    """The format's own `rule` for a key of the model, unless the user's `splits` say otherwise."""
+def with_hints(
+    rule: Callable[[str], Cut | None], splits: Splits, ranks: Sequence[State]
+) -> Callable[[str], Cut | None]:
+    """The format's own `rule` for a key of the model, unless the user's `splits` say otherwise.
+
+    A pattern that matches no tensor of the `ranks` is an error, or a warning if there is nothing to join.
+    """
     hints = [(names.matcher(pattern), pattern, dim) for pattern, dim in splits.items()]
+    keys = {key for state in ranks for key, node in state.items() if isinstance(node, StoredTensor)} if hints else ()
+    known = sorted([*keys, *map(in_model, keys)])
+    if unmatched := [pattern for matches, pattern, _ in hints if not any(map(matches, known))]:
+        close = nearest(unmatched[0], known)
+        message = f"no tensor matches {some(list(map(repr, unmatched)))} in splits"
+        if len(ranks) > 1:
+            raise CheckpointError(message + (f": the nearest names are {', '.join(close)}" if close else ""))
+        log.warning("%s", message)
 
     def cut_of(key: str) -> Cut | None:
         name, own = in_model(key), rule(key)

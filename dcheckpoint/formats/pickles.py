@@ -4,6 +4,8 @@ The standard unpickler will not do, even with `find_class` replaced. Five bytes 
 gigabytes for its memo, and a deeply nested key overflows the C stack when it is hashed.
 """
 
+import codecs
+import io
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -15,6 +17,8 @@ Calls = Mapping[str, Callable[..., Any]]
 
 _STACK_LIMIT = 4_000_000
 _KEY_LIMIT = 256
+_LONG_TEXT = 1 << 20
+_ENCODE = "_codecs.encode"
 _PYTHON_2 = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _CONTAINERS = (str, bytes, tuple, list, dict)
 
@@ -98,15 +102,25 @@ def _ordered_dict(pairs: Any = ()) -> OrderedDict[Any, Any]:
     return OrderedDict(pairs)
 
 
-def _latin1(text: str, encoding: str) -> bytes | Record:
-    return text.encode("latin1") if encoding in ("latin1", "latin-1") else Record("_codecs.encode", ())
+def _latin1(text: str | bytes, encoding: str) -> bytes | Record:
+    if encoding not in ("latin1", "latin-1"):
+        return Record(_ENCODE, ())
+    return text if isinstance(text, bytes) else text.encode("latin1")
+
+
+def _spelled_bytes(text: memoryview) -> bytes:
+    """Protocol 2 writes bytes as text that is to be encoded. This gives the bytes without holding all of that text."""
+    decoder, output = codecs.getincrementaldecoder("utf-8")(), io.BytesIO()
+    for at in range(0, len(text), _LONG_TEXT):
+        output.write(decoder.decode(text[at : at + _LONG_TEXT]).encode("latin1"))
+    return output.getvalue()
 
 
 _BUILT_IN: Calls = {
     "collections.OrderedDict": _ordered_dict,
     "builtins.set": lambda items=(): set(_keys(items)),
     "builtins.frozenset": lambda items=(): frozenset(_keys(items)),
-    "_codecs.encode": _latin1,
+    _ENCODE: _latin1,
     "copyreg._reconstructor": lambda kind, *_: Record(kind.name, ()),
 }
 
@@ -194,7 +208,8 @@ def parse(
             elif op == 0x58:  # BINUNICODE
                 start = at + 4
                 at = start + _U32(data, at)[0]
-                push(_text(data[start:at]))
+                spells_bytes = at - start > _LONG_TEXT and getattr(stack[-1] if stack else None, "name", "") == _ENCODE
+                push(_spelled_bytes(memoryview(data)[start:at]) if spells_bytes else _text(data[start:at]))
             elif op in _NUMBERS:
                 push(_NUMBERS[op].unpack_from(data, at)[0])
                 at += _NUMBERS[op].size

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import datetime
 import pathlib
 import re
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from dcheckpoint.errors import CheckpointError
+from dcheckpoint.formats.arrays import LazyArray, is_large
 from dcheckpoint.formats.catalog import StoredTensor, StoredValue
 from dcheckpoint.formats.pickles import Record
 from dcheckpoint.formats.source import MALFORMED
@@ -44,9 +46,10 @@ def _numpy_dtype(record: Record) -> np.dtype[Any]:
 
 
 def _array(data: Any, dtype: Record, shape: Any, order: Any) -> np.ndarray:
+    """An array on the pickle's own bytes."""
     if isinstance(data, str):  # Python 2 wrote bytes as text
         data = data.encode("utf-8", "surrogateescape")
-    return np.frombuffer(data, _numpy_dtype(dtype)).reshape(shape, order=order).copy(order="K")
+    return np.frombuffer(data, _numpy_dtype(dtype)).reshape(shape, order=order)
 
 
 def _reconstructed(record: Any) -> np.ndarray:
@@ -92,16 +95,40 @@ _ALLOWED: dict[str, Callable[[Any], Any]] = {
     "torch.device": _called(torch.device),
     "numpy.dtype": _numpy_dtype,
 }
+_ARRAYS: dict[str, Callable[[Any], np.ndarray]] = {}
 for _core in ("numpy.core", "numpy._core"):
-    _ALLOWED[f"{_core}.multiarray._reconstruct"] = _reconstructed
+    _ARRAYS[f"{_core}.multiarray._reconstruct"] = _reconstructed
+    _ARRAYS[f"{_core}.numeric._frombuffer"] = lambda record: _array(*record.args)
     _ALLOWED[f"{_core}.multiarray.scalar"] = lambda record: _array(record.args[1], record.args[0], (), "C")[()]
-    _ALLOWED[f"{_core}.numeric._frombuffer"] = lambda record: _array(*record.args)
+_ALLOWED |= dict.fromkeys(_ARRAYS, lambda record: _ARRAYS[record.name](record).copy(order="K"))
+
+
+def value_of(tree: Callable[[], Any], small: bool) -> StoredValue:
+    """Make a stored value of the node that `tree` gives."""
+    return StoredValue(lambda: plain(tree()), small, lazy=lambda: plain(_with_lazy_arrays(tree())))
+
+
+def _with_lazy_arrays(node: Any) -> Any:
+    if type(node) in (list, tuple):
+        return type(node)(map(_with_lazy_arrays, node))
+    if isinstance(node, dict):
+        return type(node)({key: _with_lazy_arrays(item) for key, item in node.items()})
+    if not isinstance(node, Record) or node.args is None or node.name not in _ALLOWED:
+        return node
+    if node.name in _ARRAYS:
+        with contextlib.suppress(*MALFORMED):
+            if is_large((array := _ARRAYS[node.name](node)).dtype, array.shape):
+                return LazyArray.of(array)
+        return node
+    copy = Record(node.name, node.args)
+    copy.state, copy.items, copy.entries = map(_with_lazy_arrays, (node.state, node.items, node.entries))
+    return copy
 
 
 def plain(node: Any) -> Any:
     """A new value that equals what a node of a `tree_of` was when it was saved, as far as is allowed."""
     kind = type(node)
-    if kind in _ATOMS or kind in (str, bytes):
+    if kind in _ATOMS or kind in (str, bytes, LazyArray):
         return node
     if kind in (list, tuple):
         return kind(map(plain, node))

@@ -8,7 +8,9 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError
+import xxhash
+
+from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, some
 from dcheckpoint.formats.catalog import DataFile
 from dcheckpoint.sizes import KIB, MIB, format_size
 from dcheckpoint.storage import Store
@@ -69,6 +71,15 @@ def refuse_pointer(head: bytes, where: str) -> None:
         raise DamagedError(f"{where} is a Git LFS pointer, and not the file itself: run `git lfs pull`")
 
 
+def refuse_broken_links(store: Store, matters: Callable[[str], object]) -> None:
+    """Refuse a folder in which a file whose name `matters` is a link to nothing. Listings leave such links out."""
+    if broken := [f"{name} -> {target}" for name, target in store.broken_links().items() if matters(name)]:
+        raise DamagedError(
+            f"{store.url} has symbolic links that lead nowhere ({some(broken, 2)}). If it is a snapshot from a hub's "
+            "cache, copy it again with `cp -rL`, or mount the cache's blobs folder too"
+        )
+
+
 class Folder:
     """A store with its listing."""
 
@@ -86,8 +97,15 @@ class Folder:
         if size is None and "/" in name and (entry := self.store.stat(name)):
             size = entry.size
         if size is None:
-            raise DamagedError(f"{where} needs the file {name}, which is missing")
+            refuse_broken_links(self.store, name.__eq__)
+            other = self.any_case(name)
+            hint = f": rename {other}, whose name differs in case" if other else ""
+            raise DamagedError(f"{where} needs the file {name}, which is missing{hint}")
         return DataFile(self.store, name, size)
+
+    def any_case(self, name: str) -> str | None:
+        """Find the file of this name, or else one whose name differs from it in case alone."""
+        return name if name in self.files else next((n for n in self.files if n.lower() == name.lower()), None)
 
     def text(self, name: str) -> str:
         return text_of(Span(self.file(name)))
@@ -114,8 +132,10 @@ class Span(io.RawIOBase):
             raise too_large(self.file.url)
         if not count:
             return b""
-        with self.file.open(shared=True) as reader:
-            return bytes(reader.read(self.start + offset, count))
+        data = io.BytesIO(bytes(count))  # which hands over its buffer as bytes with no copy
+        with self.file.open(shared=True) as reader, data.getbuffer() as buffer:
+            reader.read_into(buffer, self.start + offset, count)
+        return data.getvalue()
 
     def at(self, offset: int, count: int) -> bytes:
         stop = offset + count
@@ -139,6 +159,15 @@ class Span(io.RawIOBase):
         start = min(self._position, self.size)
         self._position = self.size if size < 0 else min(start + size, self.size)
         return self.at(start, self._position - start)
+
+
+def digest_of(file: DataFile, start: int, count: int) -> bytes:
+    """Hash a range of a file."""
+    digest, step = xxhash.xxh3_128(), 8 * MIB
+    with file.open(shared=True) as reader:
+        for at in range(start, start + count, step):
+            digest.update(reader.read(at, min(step, start + count - at)))
+    return digest.digest()
 
 
 def text_of(span: Span) -> str:

@@ -10,7 +10,7 @@ from dcheckpoint.formats import optimizers
 from dcheckpoint.formats.catalog import Catalog, StoredTensor, StoredValue
 from dcheckpoint.formats.optimizers import Optimizer
 from dcheckpoint.formats.pickles import Record
-from dcheckpoint.formats.plain import plain
+from dcheckpoint.formats.plain import plain, value_of
 from dcheckpoint.state.roles import Role
 from dcheckpoint.storage import Store
 
@@ -55,7 +55,7 @@ class Entries:
             self._unresolved[name] = node
         elif not _holds_entries(node):
             small = not isinstance(node, dict | list | tuple) or len(node) < _SMALL_ITEMS
-            self._values[name] = StoredValue(partial(plain, node), small)
+            self._values[name] = value_of(lambda: node, small)
         elif isinstance(node, dict):
             if other_keys := [key for key in node if type(key) is not str]:
                 numbered = all(type(key) is int for key in node)

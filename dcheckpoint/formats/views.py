@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -110,6 +110,19 @@ class _Signed(Computed):
         return -values if self._negate else values
 
 
+class _DTensorShard(Boxed):
+    """A DTensor of which the file holds only one rank's part. It is listed, and reading it is an error."""
+
+    def __init__(self, where: str, shape: Shape, local: StoredTensor) -> None:
+        self._where, self._held, self.shape, self.dtype = where, local.shape, shape, local.dtype
+
+    def extents(self, box: Box) -> NoReturn:
+        raise CheckpointError(
+            f"{self._where} holds only one rank's part of a DTensor: {list(self._held)} of {list(self.shape)}. Load "
+            "each rank's file with torch.load, in a job of the layout that saved them, and save that with dc.save"
+        )
+
+
 class _Storage(Record):
     def __init__(self, region: Region, start: int, size: int, dtype: torch.dtype) -> None:
         super().__init__("torch.Storage", ())
@@ -187,4 +200,22 @@ class Rebuilder:
             if rebuild.name == "torch._utils._rebuild_tensor_v3":
                 return self._tensor_v3(*args)
             return Record(rebuild.name, ())
+        if kind.name.startswith("torch.distributed.") and kind.name.endswith(".DTensor"):
+            return self._dtensor(sizes(args[2]), _fields(state))
         return Record(kind.name, ())
+
+    def _dtensor(self, shape: Shape, fields: dict[str, Any]) -> Any:
+        """A DTensor is a plain tensor if this rank held all of it, and none of it was a partial sum."""
+        local = fields["_local_tensor"]
+        if not isinstance(local, StoredTensor):
+            return local
+        placements = _fields(fields["_spec"].state)["placements"]
+        if local.shape == shape and not any("Partial" in placement.name for placement in placements):
+            return local
+        return _DTensorShard(self._where, shape, local)
+
+
+def _fields(state: Any) -> dict[str, Any]:
+    """The attributes in an object's pickled state, which has those in slots apart."""
+    parts = state if isinstance(state, tuple) else (state,)
+    return {key: value for part in parts for key, value in (part or {}).items()}

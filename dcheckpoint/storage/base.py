@@ -161,6 +161,10 @@ class Store(ABC):
         """Whether `name` is a symbolic link or a mount point, and so stands for something that lies elsewhere."""
         return False
 
+    def broken_links(self) -> dict[str, str]:
+        """Find the symbolic links in this folder that lead to nothing, and where each points."""
+        return {}
+
     def identity(self) -> str:
         """What all the names of this folder have in common, as far as that is known without a request."""
         return self.url

@@ -44,6 +44,11 @@ class LocalStore(Store):
     def is_link(self, name: str) -> bool:
         return os.path.islink(self.where(name)) or os.path.ismount(self.where(name))
 
+    def broken_links(self) -> dict[str, str]:
+        with posix.explained("list", self.url):
+            paths = {name: self.where(name) for name in sorted(_names(self.url))}
+            return {n: os.readlink(path) for n, path in paths.items() if os.path.islink(path) and not _entry(path, n)}
+
     def identity(self) -> str:
         return os.path.realpath(self.url)
 

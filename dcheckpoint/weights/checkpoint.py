@@ -8,9 +8,10 @@ from typing import Any, NoReturn
 import torch
 
 from dcheckpoint import names, reading
-from dcheckpoint.errors import CheckpointError, MismatchError, nearest
+from dcheckpoint.errors import CheckpointError, MismatchError, nearest, some
 from dcheckpoint.formats.catalog import Boxed, Catalog, StoredTensor, StoredValue
-from dcheckpoint.formats.detect import BY_TP_RANK, open_catalog
+from dcheckpoint.formats.detect import BY_TP_RANK, TAKE_SPLITS, open_catalog
+from dcheckpoint.progress import log
 from dcheckpoint.sharding.box import Box
 from dcheckpoint.sharding.specs import Split
 from dcheckpoint.state.roles import MOMENTS, PARAMETERS
@@ -234,6 +235,8 @@ def open(
     pattern, the dimension along which such pieces join, where the format does not record it.
     """
     catalog = open_catalog(open_store(path, storage_options), tp_rank, splits)
+    if splits and catalog.file_format not in TAKE_SPLITS:
+        log.warning("%s records its tensors' shapes, so the splits %s have no effect", catalog.url, some(list(splits)))
     if tp_rank is not None and catalog.file_format not in BY_TP_RANK:
         catalog = of_tp_rank(catalog, tp_rank)
     return Checkpoint(catalog, Packing(catalog))

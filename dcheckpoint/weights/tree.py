@@ -7,7 +7,7 @@ from typing import Any
 
 from dcheckpoint import names
 from dcheckpoint.errors import CheckpointError
-from dcheckpoint.formats.catalog import Catalog, StoredTensor
+from dcheckpoint.formats.catalog import Catalog, StoredTensor, StoredValue
 from dcheckpoint.state.optimizers import EXTRA
 
 _KIND, _OPTIONS = names.KIND[1:], names.OPTIONS[1:]
@@ -28,12 +28,17 @@ def below(catalog: Catalog, key: str) -> Catalog:
     return dataclasses.replace(catalog, tensors=tensors, values=values)
 
 
-def nested(catalog: Catalog, key: str, leaf: Callable[[str, StoredTensor], Any]) -> Any:
-    """Build what lies at `key` from the entries `below` it, with `leaf(name, tensor)` in the place of each tensor."""
+def nested(
+    catalog: Catalog,
+    key: str,
+    leaf: Callable[[str, StoredTensor], Any],
+    read: Callable[[str, StoredValue], Any] = lambda name, value: value.read(),
+) -> Any:
+    """Build what lies at `key` from the entries `below` it. `leaf` and `read` give what stands for each entry."""
     root = _Branch()
     entries = [(name, leaf(name, tensor)) for name, tensor in catalog.tensors.items()]
     entries += [
-        (name, value.read())
+        (name, read(name, value))
         for name, value in catalog.values.items()
         if not names.is_note(name) or name.endswith((names.KIND, names.OPTIONS))
     ]
