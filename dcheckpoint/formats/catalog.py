@@ -93,6 +93,8 @@ class StoredTensor(ABC):
     """If it was a DTensor, the dimension that each mesh dimension cut."""
     padded: bool = False
     """Whether its end may be padding, so that a load with `Split(size=...)` may leave that out."""
+    tp_ranks: tuple[int, ...] | None = None
+    """The tensor-parallel ranks that held it, if not all did: a row-parallel bias may be on the first alone."""
     never_cast: str | None = None
     """Why its values mean nothing in another dtype, if so. A load that would cast it fails with this."""
 

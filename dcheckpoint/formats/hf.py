@@ -33,6 +33,7 @@ _CONFIGS = {"config.json", "quantize_config.json", "adapter_config.json"}
 _INDEX = re.compile(r".*\.index(\.\w+)?\.json", re.IGNORECASE)
 _WEIGHTS = re.compile(r"(?!\.).*\.(safetensors|bin|pt|pth|ckpt)", re.IGNORECASE)
 _TRAINER_FILE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.\w+", re.IGNORECASE)
+_OF_A_RANK = re.compile(r"rank[_-]?\d", re.IGNORECASE)
 _SHARD = re.compile(r".*-\d+-of-(?!0*1\.)\d+\..*", re.IGNORECASE)
 
 
@@ -77,7 +78,10 @@ def other_file(folder: Folder) -> str | None:
         if len({name.rpartition(".")[0] for name in found}) == 1:
             found = [name for name in found if name.endswith(".safetensors")] or found
     if len(found) > 1:
-        raise CheckpointError(f"{folder.url} holds several files of weights ({some(found)}): pass the path of one")
+        message = f"{folder.url} holds several files of weights ({some(found)}): pass the path of one"
+        if any(map(_OF_A_RANK.search, found)):
+            message += ". Ranks' own torch.save files of DTensors or other shards are not joined"
+        raise CheckpointError(message)
     return found[0] if found else None
 
 

@@ -19,13 +19,14 @@ NOTE = "origin"
 
 
 class _Origin(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The fields of the source's `Catalog` that entries cannot show, and the names of its padded tensors."""
+    """The fields of the source's `Catalog` that entries cannot show, and the same of its tensors, by their names."""
 
     format: str = native.FORMAT
     positions: dict[str, list[list[str]]] = {}
     by_position: list[str] = []
     optional: list[str] = []
     padded: list[str] = []
+    tp_ranks: dict[str, tuple[int, ...]] = {}
 
 
 def notes_of(catalog: Catalog) -> dict[str, Any]:
@@ -37,6 +38,7 @@ def notes_of(catalog: Catalog) -> dict[str, Any]:
         by_position=sorted(catalog.by_position & positions.keys()),
         optional=sorted(catalog.optional),
         padded=[name for name, tensor in catalog.tensors.items() if tensor.padded],
+        tp_ranks={name: tensor.tp_ranks for name, tensor in catalog.tensors.items() if tensor.tp_ranks},
     )
     notes = {NOTE: msgspec.to_builtins(origin), manifests.WEIGHTS_ONLY: catalog.weights_only}
     return {name: note for name, note in notes.items() if note}
@@ -52,6 +54,8 @@ def with_origin(catalog: Catalog, manifest: manifests.Manifest) -> Catalog:
         raise DamagedError(f"{catalog.store.where(manifests.NAME)} has a damaged note {NOTE!r}: {error}") from error
     for name in catalog.tensors.keys() & origin.padded:
         catalog.tensors[name].padded = True
+    for name in catalog.tensors.keys() & origin.tp_ranks:
+        catalog.tensors[name].tp_ranks = origin.tp_ranks[name]
     return dataclasses.replace(
         catalog,
         format=origin.format,

@@ -147,4 +147,7 @@ def join(name: str, pieces: Sequence[Any], cut: Cut) -> StoredTensor:
     if any((piece.shape, piece.dtype) != (held[0].shape, held[0].dtype) for piece in held):
         shapes = some([list(piece.shape) for piece in held])
         raise DamagedError(f"{name} should be the same on all tensor-parallel ranks, but has the shapes {shapes}")
-    return _Compared(name, held) if cut.presumed else held[0]
+    replica = _Compared(name, held) if cut.presumed else held[0]
+    if len(held) < len(pieces):
+        replica.tp_ranks = tuple(rank for rank, piece in enumerate(pieces) if isinstance(piece, StoredTensor))
+    return replica

@@ -144,6 +144,11 @@ class Checkpoint(Mapping[str, Any]):
 
     def versions(self, name: str) -> list[Any]:
         """What each saving rank held under `name`, or None where it held nothing."""
+        holder, _, level = name.rpartition("/")
+        if name not in self.catalog.values and name not in self.catalog.tensors and name in self._inner_values:
+            return [
+                held.get(names.unescape(level)) if isinstance(held, dict) else None for held in self.versions(holder)
+            ]
         versions, lowest = self.catalog.versions.get(name), self._entry(name)
         if versions is None:
             return [self[name]] * self.catalog.world_size

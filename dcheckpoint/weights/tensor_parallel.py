@@ -40,7 +40,8 @@ def of_tp_rank(catalog: Catalog, rank: int) -> Catalog:
         for name, held in catalog.versions.items()
         if held.of and name in partings
     }
-    return dataclasses.replace(catalog, tensors=catalog.tensors | tensors, versions=catalog.versions | versions)
+    own = {name: t for name, t in catalog.tensors.items() if t.tp_ranks is None or rank in t.tp_ranks}
+    return dataclasses.replace(catalog, tensors=own | tensors, versions=catalog.versions | versions)
 
 
 def _partings(catalog: Catalog, rank: int) -> tuple[dict[str, Parting], int]:

@@ -131,3 +131,5 @@ def test_a_ranks_file_of_dtensors(saved):
     assert torch.equal(checkpoint.read("model/same"), WHOLE.long())
     with pytest.raises(dc.CheckpointError, match=r"one rank's part of a DTensor: \[2, 3\] of \[5, 3\]"):
         dc.load(model, checkpoint, strict=False)
+    with pytest.raises(dc.CheckpointError, match="files of DTensors or other shards are not joined"):
+        dc.open(saved[0])
