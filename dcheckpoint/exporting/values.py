@@ -106,7 +106,8 @@ def as_tensor(piece: _Piece) -> StoredTensor:
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """Apply `change` to all in `value` that is no container. Dicts are changed in place, which keeps their kind."""
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        return type(value)(**_mapped(vars(value), change))
+        _mapped(vars(value), change)
+        return value
     if isinstance(value, dict):
         for key in list(value):
             value[_mapped(key, change)] = _mapped(value.pop(key), change)

@@ -36,7 +36,7 @@ def of_tp_rank(catalog: Catalog, rank: int) -> Catalog:
         raise CheckpointError(f"{catalog.url} has no tp_rank {rank}: it has {degree} tensor-parallel rank(s)")
     tensors = {name: piece_of(catalog.tensors[name], parting) for name, parting in partings.items()}
     versions = {
-        name: Versions(held.owners, partial(version, held, partings[name]))
+        name: dataclasses.replace(held, of=partial(version, held, partings[name]))
         for name, held in catalog.versions.items()
         if held.of and name in partings
     }
