@@ -1,11 +1,14 @@
 """Matching the whole live state to a checkpoint."""
 
-import functools
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 from dcheckpoint import dtypes
+from dcheckpoint.errors import some
 from dcheckpoint.loading import trees
+from dcheckpoint.loading.instances import match_instance, match_object
+from dcheckpoint.loading.levels import opened
 from dcheckpoint.loading.modules import match_module
 from dcheckpoint.loading.optimizers import match_optimizer
 from dcheckpoint.loading.per_rank import match_per_rank
@@ -20,18 +23,29 @@ from dcheckpoint.state.optimizers import hold_lone_masters, masters_of
 from dcheckpoint.state.tensors import Held, OnMesh
 from dcheckpoint.state.walk import Live
 
+log = logging.getLogger("dcheckpoint")
+
 
 def match_state(live: Live, stored: Stored, ignore: Sequence[str], cast: bool, placing: Placing) -> Wanted:
+    whole, stored.catalog = stored.catalog, opened(stored.catalog, live.root)
     mesh = next((held.frame.mesh for held in live.entries.tensors if isinstance(held.frame, OnMesh)), None)
-    matcher = _Matcher(live, Wanted(stored, ignore, cast, mesh), placing)
-    refuse_optimizers(matcher.wanted, live.root)
+    wanted = trees.Typed(live.examples, stored, ignore, cast, mesh)
+    matcher = _Matcher(live, wanted, placing)
+    refuse_optimizers(wanted, live.root)
+    wanted.taken |= whole.values.keys() - stored.catalog.values.keys()  # this rank answers for their items
     matcher.match(live.root, Within.USER)
     matcher.finish()
-    return matcher.wanted
+    if wanted.untyped:
+        wanted.notes.append(
+            f"loaded {some(wanted.untyped)} as plain data, because the live state holds no "
+            f"{some(sorted(set(wanted.untyped.values())))}. A load takes a class only from a live object"
+        )
+        log.warning(wanted.notes[-1])
+    return wanted
 
 
 class _Matcher:
-    def __init__(self, live: Live, wanted: Wanted, placing: Placing) -> None:
+    def __init__(self, live: Live, wanted: trees.Typed, placing: Placing) -> None:
         self.live, self.wanted, self.placing = live, wanted, placing
         self._later: list[tuple[nodes.Later, bool]] = []
 
@@ -48,11 +62,10 @@ class _Matcher:
             return trees.match_value(wanted, node.name, node.value, within)
         if isinstance(node, nodes.Container):
             return trees.match_container(wanted, node, within, self.match)
+        if isinstance(node, nodes.Instance):
+            return match_instance(wanted, node, within, self.match)
         if isinstance(node, nodes.Object):
-            if not wanted.ignored(node.name):
-                state = self.match(node.state, Within.OBJECT)
-                if node.name not in wanted.missing:
-                    wanted.finishers.append(functools.partial(node.obj.load_state_dict, state))
+            match_object(wanted, node, self.match)
             return node.obj
         if isinstance(node, nodes.Module):
             match_module(wanted, node, self.placing, self.match)

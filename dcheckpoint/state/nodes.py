@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from dcheckpoint.state.forms import Form
 from dcheckpoint.state.markers import Streams
 from dcheckpoint.state.module_entries import Module
 from dcheckpoint.state.optimizers import Optimizer, Parameter, is_optimizer
@@ -12,6 +13,7 @@ from dcheckpoint.state.tensors import Held
 
 __all__ = [
     "Container",
+    "Instance",
     "Later",
     "Module",
     "Node",
@@ -49,6 +51,13 @@ class Object:
     name: str
     obj: Any
     state: "Node"
+
+
+@dataclass(frozen=True)
+class Instance(Object):
+    """An object without those methods, such as a dataclass, whose `state` is what its form gives."""
+
+    form: Form
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import datetime
 import decimal
 import fractions
@@ -9,6 +10,7 @@ import math
 import pathlib
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -22,13 +24,22 @@ from dcheckpoint.memory import view_of
 MAX_DEPTH = 100
 
 _NATIVE = frozenset({type(None), bool, float, str, bytes})
-_FACTORIES = {None: None} | {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
+FACTORIES = {None: None} | {kind.__name__: kind for kind in (int, float, str, list, dict, set)}
 
 
 def _from_array(array: np.ndarray | np.generic) -> list[Any]:
     if array.dtype.hasobject:
         raise TypeError("a NumPy array of objects")
-    return [np.lib.format.dtype_to_descr(array.dtype), list(array.shape), array.tobytes()]
+    return [_describe_dtype(array.dtype), list(array.shape), array.tobytes()]
+
+
+def _describe_dtype(dtype: np.dtype[Any]) -> Any:
+    """A dtype's description, if that gives the dtype back. Those of other libraries are described as raw bytes."""
+    with contextlib.suppress(ValueError):
+        descr = np.lib.format.dtype_to_descr(dtype)
+        if np.lib.format.descr_to_dtype(descr) == dtype:
+            return descr
+    raise TypeError(f"NumPy data of the dtype {dtype}")
 
 
 def _to_array(parts: list[Any]) -> np.ndarray:
@@ -39,7 +50,20 @@ def _to_array(parts: list[Any]) -> np.ndarray:
     return np.ndarray(shape, dtype, bytearray(data))
 
 
+def _to_scalar(parts: list[Any]) -> Any:
+    """Text does not go through an array, which holds at least one character and drops the NULs at the end."""
+    descr, _, data = parts
+    dtype = np.lib.format.descr_to_dtype(descr)
+    if dtype.kind == "S":
+        return np.bytes_(data[: dtype.itemsize])
+    if dtype.kind == "U":
+        return np.str_(data[: dtype.itemsize].decode("utf-32-be" if descr[0] == ">" else "utf-32-le", "surrogatepass"))
+    return np.void(b"") if dtype == "V0" else _to_array(parts)[()]
+
+
 def _from_tensor(tensor: torch.Tensor) -> list[Any]:
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        raise TypeError("a tensor that is sparse, nested, quantized or on the meta device")
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return [dense.dtype, list(dense.shape), bytes(view_of(dense))]
 
@@ -58,10 +82,16 @@ def _to_dtype(name: str) -> torch.dtype:
 
 
 def _from_defaultdict(mapping: collections.defaultdict[Any, Any]) -> list[Any]:
-    for name, factory in _FACTORIES.items():
+    for name, factory in FACTORIES.items():
         if mapping.default_factory is factory:
             return [name, dict(mapping)]
     raise TypeError("a defaultdict with a factory of its own")
+
+
+def _to_namespace(kind: type, fields: dict[Any, Any]) -> Any:
+    namespace = kind()
+    vars(namespace).update(fields)
+    return namespace
 
 
 def _in_order(items: set[Any] | frozenset[Any]) -> list[Any]:
@@ -80,10 +110,10 @@ _EXTENSIONS: list[tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = [
     (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
     (collections.OrderedDict, dict, collections.OrderedDict),
     (collections.Counter, dict, collections.Counter),
-    (collections.defaultdict, _from_defaultdict, lambda p: collections.defaultdict(_FACTORIES[p[0]], p[1])),
+    (collections.defaultdict, _from_defaultdict, lambda p: collections.defaultdict(FACTORIES[p[0]], p[1])),
     (collections.deque, lambda q: [list(q), q.maxlen], lambda parts: collections.deque(*parts)),
     (np.ndarray, _from_array, _to_array),
-    (np.generic, _from_array, lambda parts: _to_array(parts)[()]),
+    (np.generic, _from_array, _to_scalar),
     (torch.Tensor, _from_tensor, _to_tensor),
     (torch.Size, list, torch.Size),
     (torch.dtype, dtypes.label, _to_dtype),
@@ -94,8 +124,8 @@ _EXTENSIONS: list[tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = [
     (datetime.timedelta, lambda t: [t.days, t.seconds, t.microseconds], lambda p: datetime.timedelta(*p)),
     (decimal.Decimal, str, decimal.Decimal),
     (fractions.Fraction, lambda f: [f.numerator, f.denominator], lambda p: fractions.Fraction(*p)),
-    (argparse.Namespace, vars, lambda fields: argparse.Namespace(**fields)),
-    (types.SimpleNamespace, vars, lambda fields: types.SimpleNamespace(**fields)),
+    (argparse.Namespace, vars, partial(_to_namespace, argparse.Namespace)),
+    (types.SimpleNamespace, vars, partial(_to_namespace, types.SimpleNamespace)),
 ]
 # What each must hold. A constructor that got a range or an empty array instead could make any size of it.
 _PAYLOADS: dict[type, Any] = {
@@ -111,6 +141,9 @@ _PAYLOADS: dict[type, Any] = {
     fractions.Fraction: tuple[int, int],
 }
 _CODES = {kind: code for code, (kind, _, _) in enumerate(_EXTENSIONS)}
+
+TYPES = _NATIVE | {list, dict, *_CODES}
+"""The classes that a value may be made of, beside NumPy's scalars. Their subclasses are not among them."""
 
 
 def _is_flat(items: Any) -> bool:
@@ -160,8 +193,8 @@ def encode(value: Any, name: str) -> bytes:
         return _pack(_lower(value, 1))
     except (TypeError, UnicodeEncodeError, msgspec.EncodeError) as error:
         raise CheckpointError(
-            f"{name} cannot be stored without pickle: it holds {error}. Store plain values, NumPy arrays "
-            "and tensors, or give the object state_dict and load_state_dict"
+            f"{name} cannot be stored without pickle: it holds {error}. Store plain values, NumPy arrays, "
+            "tensors and dataclasses, or give the object state_dict and load_state_dict"
         ) from None
 
 

@@ -11,10 +11,11 @@ from torch import nn
 
 from dcheckpoint import names
 from dcheckpoint.errors import CheckpointError
-from dcheckpoint.state import nodes
+from dcheckpoint.state import forms, nodes, values
 from dcheckpoint.state.entries import Entries, Namer
 from dcheckpoint.state.markers import Parts, PerRank, Streams
 from dcheckpoint.state.module_entries import describe_module, is_module, parameter_role
+from dcheckpoint.state.notes import CLASS
 from dcheckpoint.state.optimizers import describe_optimizer, is_optimizer
 from dcheckpoint.state.per_rank import describe_per_rank
 from dcheckpoint.state.plain import SEQUENCES, is_plain, is_stateful
@@ -29,6 +30,8 @@ class Live:
     entries: Entries
     modules: list[nodes.Module]
     optimizers: list[nodes.Optimizer]
+    examples: dict[str, Any]
+    """One object of each class that is stored as data, by the name of the class."""
 
 
 def walk(state: Any, namer: Namer, pause: Callable[[], None] = lambda: None) -> Live:
@@ -45,7 +48,7 @@ def walk(state: Any, namer: Namer, pause: Callable[[], None] = lambda: None) -> 
     with torch.no_grad():
         root = walker.container("", state, 0, walker.entries.namer.name)
         walker.finish()
-    return Live(root, walker.entries, walker.modules, walker.optimizers)
+    return Live(root, walker.entries, walker.modules, walker.optimizers, walker.examples)
 
 
 def kind_of(container: Any, name: str) -> Any:
@@ -67,6 +70,7 @@ class Walker:
         self.entries, self.pause = entries, pause
         self.modules: list[nodes.Module] = []
         self.optimizers: list[nodes.Optimizer] = []
+        self.examples: dict[str, Any] = {}
         self._later: list[nodes.Later] = []
         self.schedulers: dict[str, tuple[dict[str, Any], list[Path]]] = {}
 
@@ -91,7 +95,23 @@ class Walker:
             return self._later[-1]
         if is_stateful(value):
             return nodes.Object(name, value, self.node(own, value.state_dict(), depth + 1, rename))
+        if form := forms.form_of(value):
+            return self._instance(own, name, value, form, depth, rename)
         return self.container(own, value, depth, rename)
+
+    def _instance(
+        self, own: str, name: str, obj: Any, form: forms.Form, depth: int, rename: Callable[[str], str] | None
+    ) -> nodes.Instance:
+        try:
+            data = form.data(obj)
+        except ValueError as error:
+            raise CheckpointError(f"{name}, a {type(obj).__name__}, cannot be stored: {error}") from error
+        kind = forms.class_name(obj)
+        if type(obj) not in values.TYPES:  # the name of such a dict does not say what its factory is
+            self.examples.setdefault(kind, obj)
+        self.entries.add_value([name + CLASS], kind)
+        describe = self.container if form.has_fields else self.node
+        return nodes.Instance(name, obj, describe(own, data, depth + 1, rename), form)
 
     def container(self, own: str, value: Any, depth: int, rename: Callable[[str], str] | None) -> nodes.Container:
         name, prefix = rename(own) if rename else own, own + "/" if depth else ""

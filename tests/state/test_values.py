@@ -196,10 +196,10 @@ def loop():
     [
         (object(), "builtins.object"),
         (lambda: 0, "function"),
-        (enum.IntEnum("Kind", "A").A, "Kind"),
-        (collections.namedtuple("Pair", "a")(1), "Pair"),
+        ({enum.Enum("Kind", "A").A}, "Kind"),
+        ({enum.Enum("Kind", "A").A: 1, "A": 2}, "stored alike"),
+        (types.MappingProxyType({}), "mappingproxy"),
         (np.array([None]), "array of objects"),
-        (collections.defaultdict(lambda: 1), "factory"),
         (loop(), "levels, or itself"),
         ({1: torch.ones(1), "1": torch.ones(1)}, "read the same"),
         (dc.Parts([3]), "Parts takes"),
