@@ -5,6 +5,8 @@ import datetime
 import os
 import sys
 import weakref
+from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -105,6 +107,48 @@ def transient_buffers(module: nn.Module) -> set[str]:
 def version_of(tensor: torch.Tensor) -> int:
     """A count of the writes to the tensor and its views that autograd saw."""
     return tensor._version
+
+
+def writes_to(tensor: torch.Tensor) -> int | None:
+    """`version_of` a parameter. None for any other tensor, which may be a copy or have no count."""
+    return tensor._version if isinstance(tensor, nn.Parameter) and not tensor.is_inference() else None
+
+
+def own_parameters(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def flattened_parameters(module: nn.Module) -> dict[tuple[int, str], bool]:
+    """Whether each parameter that FSDP1 has flattened needs a gradient, by the `id` of its module and its name."""
+    found = {}
+    flat: Any
+    for flat in (getattr(vars(member).get("_handle"), "flat_param", None) for member in module.modules()):
+        for info in () if flat is None else (*flat._param_infos, *flat._shared_param_infos):
+            own = info.module._parameters.get(info.param_name)
+            found[id(info.module), info.param_name] = (flat if own is None else own).requires_grad
+    return found
+
+
+def state_dict_of(module: nn.Module, is_plain: Callable[[nn.Module], bool]) -> dict[str, Any]:
+    """`state_dict(keep_vars=True)`, in which the layers that `is_plain` picks give only what any module would."""
+
+    def add(member: nn.Module, state: Any, prefix: str) -> Any:
+        if type(member).state_dict is not nn.Module.state_dict:
+            return member.state_dict(destination=state, prefix=prefix, keep_vars=True)
+        metadata = state._metadata[prefix[:-1]] = {"version": member._version}
+        for hook in member._state_dict_pre_hooks.values():
+            hook(member, prefix, True)
+        (nn.Module if is_plain(member) else type(member))._save_to_state_dict(member, state, prefix, True)
+        for key, child in member._modules.items():
+            if child is not None:
+                add(child, state, f"{prefix}{key}.")
+        for hook in member._state_dict_hooks.values():
+            state = hook(member, state, prefix, metadata) or state
+        return state
+
+    empty: Any = OrderedDict()
+    empty._metadata = OrderedDict()
+    return add(module, empty, "")
 
 
 def own_tensor(module: nn.Module, key: str) -> torch.Tensor | None:

@@ -1,15 +1,18 @@
 """Matching a module to a checkpoint."""
 
 import copy
+import inspect
 from typing import Any
 
 from dcheckpoint import names, torch_private
+from dcheckpoint.loading.adapters import match_frozen
 from dcheckpoint.loading.placing import Placing
 from dcheckpoint.loading.published import declared_ties
 from dcheckpoint.loading.subclasses import match_subclass
 from dcheckpoint.loading.trees import Match, Within, create
 from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.state import modules, nodes
+from dcheckpoint.state.frozen import forget_values
 from dcheckpoint.state.tensors import Held
 
 _OBSERVED = ("min_val", "max_val", "scale", "zero_point")
@@ -17,6 +20,8 @@ _OBSERVED = ("min_val", "max_val", "scale", "zero_point")
 
 def match_module(wanted: Wanted, node: nodes.Module, placing: Placing, match: Match) -> None:
     stored, absent = wanted.stored, []
+    if node.frozen is not None:
+        match_frozen(wanted, node, node.frozen)
     placing.allocate(node)
     replaced: dict[str, Any] = {}
     filled: set[int] = set()
@@ -57,6 +62,7 @@ def match_module(wanted: Wanted, node: nodes.Module, placing: Placing, match: Ma
     placing.finish(node, wanted)
     if replaced or _needs_load_state_dict(node):
         wanted.finish_with(lambda: load_state_dict(node, replaced), node.is_fsdp1)
+    wanted.finishers.append(lambda: list(map(forget_values, node.members.values())))
 
 
 def _is_resized_by_its_module(node: nodes.Module, key: str, entry: Held) -> bool:
@@ -82,5 +88,10 @@ def _needs_load_state_dict(node: nodes.Module) -> bool:
 def load_state_dict(node: nodes.Module, replaced: dict[str, Any]) -> None:
     state = copy.copy(node.state)
     state.update(replaced)
+    # FSDP1, and a method that cannot be told to leave keys alone, get the base's own tensors back.
+    lenient = not node.is_fsdp1 and "strict" in inspect.signature(node.module.load_state_dict).parameters
+    base = state.keys() - node.entries.keys() if lenient else ()
+    for key in base:
+        del state[key]
     with modules.sharded_state(node.module, node.is_fsdp1):
-        node.module.load_state_dict(state)
+        node.module.load_state_dict(state, **{"strict": False} if base else {})

@@ -8,12 +8,13 @@ from functools import partial
 import msgspec
 import torch
 
-from dcheckpoint.errors import CheckpointError, StorageError
+from dcheckpoint.errors import StorageError
 from dcheckpoint.formats.manifest import NAN, File, Manifest, Values
 from dcheckpoint.memory import Buffer
 from dcheckpoint.progress import Progress
 from dcheckpoint.ranks import Operation
 from dcheckpoint.saving import commit
+from dcheckpoint.saving.adapters import Adapter, Report, fingerprints, refuse_empty, reports_of
 from dcheckpoint.saving.files import FilePlan
 from dcheckpoint.saving.hooks import SaveHooks
 from dcheckpoint.saving.nans import find_nan
@@ -24,9 +25,6 @@ from dcheckpoint.storage import Store
 from dcheckpoint.storage.room import is_disk_full
 
 _NAMED_NANS = 3
-
-Adapters = list[tuple[str, bool]]
-"""The name of each `Trainable` on one rank, and whether it has a parameter to save there."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Job:
     cap: int
     started: float
     values: Sequence[Encoded]
-    adapters: Adapters
+    adapters: Sequence[Adapter]
     _entries: list[Values] = field(default_factory=list)
     _tables: Tables = field(default_factory=Tables)
     _total: int = 0
@@ -80,10 +78,11 @@ class Job:
         """Write and commit, inside a block of the operation. `confirm` runs in between, and may refuse."""
         operation, store = self.operation, self.store
         claims, lists = claims_of(self.values)
+        reports, lines = reports_of(self.adapters)
         size = sum(file.file.size for file in snapshot.files)
-        types = (tuple[list[Claim], int, Adapters], list[str], list[tuple[int, str]])
+        types = (tuple[list[Claim], int, list[Report]], list[str], list[tuple[int, str]])
         writes = operation.ask_pooled(
-            (claims, size, self.adapters), lists, partial(self._prepare, snapshot.plan), types
+            (claims, size, reports), lists | lines, partial(self._prepare, snapshot.plan), types
         )
         plain = value_files(self.values, writes, operation.ranks.rank, self.cap)
         files = [*snapshot.files, *plain]
@@ -114,16 +113,20 @@ class Job:
         return Image(file.file.name(self.operation.id), file.file.size, file.header, source, file.file.block, inspect)
 
     def _prepare(
-        self, plan: Plan | None, messages: list[tuple[list[Claim], int, Adapters]], lists: dict[int, list[str]]
+        self, plan: Plan | None, messages: list[tuple[list[Claim], int, list[Report]]], lists: dict[int, list[str]]
     ) -> list[list[tuple[int, str]]]:
         assert plan is not None
-        _refuse_empty_adapters([adapters for _, _, adapters in messages])
+        reports = [report for _, _, own in messages for report in own]
+        refuse_empty(reports)
         self.hooks.before_write(self.store)
         if not self.overwrite:
             commit.check_vacant(self.store)
         self._total = sum(size for _, size, _ in messages)
         self._tables.rank_lists = dict(plan.tables.rank_lists)
-        self._entries, writes = plan_values([claims for claims, _, _ in messages], lists, self.values, self._tables)
+        claims, notes = [own for own, _, _ in messages], fingerprints(reports, lists)
+        more, more_lists = claims_of(notes)
+        self.values, claims[0] = [*self.values, *notes], claims[0] + more  # the first rank saves them as its own
+        self._entries, writes = plan_values(claims, lists | more_lists, self.values, self._tables)
         return writes
 
     def _try_write(self, files: list[FilePlan], images: list[Image], gpu: torch.device | None) -> _Outcome:
@@ -184,13 +187,3 @@ class Job:
         commit.commit(self.store, manifest, self.overwrite, self.hooks.make_room)
         self.hooks.after_commit(manifest)
         return manifest.size
-
-
-def _refuse_empty_adapters(reports: list[Adapters]) -> None:
-    """A pipeline stage may have nothing to train, so only all ranks together show that a `Trainable` saves nothing."""
-    found = {pair for adapters in reports for pair in adapters}
-    if empty := sorted(name for name, _ in found if (name, True) not in found):
-        raise CheckpointError(
-            f"{empty[0]} has no parameter that needs a gradient, so Trainable would save none of it. "
-            "Save while its adapter is unfrozen, or pass the module itself"
-        )

@@ -12,12 +12,13 @@ from dcheckpoint.errors import CheckpointError
 from dcheckpoint.garbage import uncollected
 from dcheckpoint.memory import gpu_among, wait_for
 from dcheckpoint.ranks import Operation, Ranks
+from dcheckpoint.saving.adapters import Adapter, complete_adapters
 from dcheckpoint.saving.agreement import Agreement
 from dcheckpoint.saving.describe import Signature, signature_of
 from dcheckpoint.saving.exit import has_ended
 from dcheckpoint.saving.files import DEFAULT_SHARD_SIZE
 from dcheckpoint.saving.hooks import SaveHooks
-from dcheckpoint.saving.job import Adapters, Job, SaveReport, Snapshot
+from dcheckpoint.saving.job import Job, SaveReport, Snapshot
 from dcheckpoint.saving.overlap import Overlap
 from dcheckpoint.saving.pending import PendingSave
 from dcheckpoint.saving.snapshot import Snapshots, streaming
@@ -25,9 +26,7 @@ from dcheckpoint.saving.values import Encoded, encode_values
 from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.sizes import parse_size
 from dcheckpoint.state.entries import Namer
-from dcheckpoint.state.roles import Role
 from dcheckpoint.state.tensors import Held
-from dcheckpoint.state.trainable import Trainable
 from dcheckpoint.state.walk import Live, walk
 from dcheckpoint.storage import Store, address, open_store
 
@@ -96,12 +95,12 @@ class Saver:
         return pending
 
     def _capture(
-        self, live: Live, begin: Callable[[list[Encoded], Adapters], Job], blocking: bool
+        self, live: Live, begin: Callable[[list[Encoded], list[Adapter]], Job], blocking: bool
     ) -> Callable[[], SaveReport]:
         """Do all that the caller has to wait for, and give the rest."""
-        tensors = live.entries.tensors
+        adapters, tensors = complete_adapters(live), live.entries.tensors
         signature = signature_of(tensors)
-        job = begin(encode_values(live.entries), _adapters(live))
+        job = begin(encode_values(live.entries), adapters)
         if blocking or not (self._overlaps and live.optimizers):
             locals_ = [held.local for held in tensors]
             wait_for(signature.devices)
@@ -170,14 +169,6 @@ def _start_savers_over() -> None:
 
 
 os.register_at_fork(after_in_child=_start_savers_over)
-
-
-def _adapters(live: Live) -> Adapters:
-    return [
-        (node.name, any(isinstance(entry, Held) and entry.role is Role.PARAMETER for entry in node.entries.values()))
-        for node in live.modules
-        if isinstance(node.given, Trainable)
-    ]
 
 
 def _label(path: Path) -> str:

@@ -70,11 +70,19 @@ class Entries:
 
     def add_tensor(self, own: str, tensor: torch.Tensor, role: Role) -> Held:
         name, specs = self.namer.place(own)
-        if name is not own:
-            self.own_names[name] = own
-        held = self.hold(name, tensor, role, specs)
-        if self.by_identity.setdefault(id(tensor), held) is not held:
-            self.aliases.setdefault(id(tensor), []).append(name)
+        return self._named(own, self.hold(name, tensor, role, specs))
+
+    def name_frozen(self, own: str, tensor: torch.Tensor) -> Held:
+        """Name a parameter, as an optimizer that lists it needs, without looking into it or making it an entry."""
+        name, specs = self.namer.place(own)
+        local, frame = (tensor, None) if type(tensor) in PLAIN_TYPES else unwrap(name, tensor)
+        return self._named(own, Held(name, tensor, local, Role.FROZEN, specs, frame, self.per_rank))
+
+    def _named(self, own: str, held: Held) -> Held:
+        if held.name is not own:
+            self.own_names[held.name] = own
+        if self.by_identity.setdefault(id(held.tensor), held) is not held:
+            self.aliases.setdefault(id(held.tensor), []).append(held.name)
         return held
 
     def hold(self, name: str, tensor: torch.Tensor, role: Role, specs: Specs = (), frame: Frame = None) -> Held:
@@ -85,10 +93,10 @@ class Entries:
             return held
         local, own_frame = unwrap(name, tensor)
         held = Held(name, tensor, local, role, specs, own_frame or frame, self.per_rank)
-        self._add(held)
+        self.add(held)
         return held
 
-    def _add(self, held: Held) -> None:
+    def add(self, held: Held) -> None:
         if type(held.local) in PLAIN_TYPES:
             self.tensors.append(held)
             return
@@ -96,7 +104,7 @@ class Entries:
         if held.meaning is not None:
             self.add_value([held.name + names.SUBCLASS], held.meaning)
         for inner in held.inner:
-            self._add(inner)
+            self.add(inner)
 
     def add_value(self, under: list[str], value: Any) -> None:
         if under:

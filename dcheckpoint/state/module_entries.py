@@ -1,6 +1,7 @@
 """A module as entries of the live state."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from dcheckpoint import names, torch_private
 from dcheckpoint.state import modules
+from dcheckpoint.state.frozen import Frozen
 from dcheckpoint.state.roles import Role
 from dcheckpoint.state.trainable import Trainable
 
@@ -35,6 +37,8 @@ class Module:
     is_fsdp1: bool
     has_copies: bool
     """Whether some tensor of the state dict is not the module's own object."""
+    frozen: Frozen | None
+    """For a `Trainable`, the parameters that `entries` leaves out."""
 
 
 def is_module(value: Any) -> bool:
@@ -50,10 +54,11 @@ def describe_module(
     """
     entries, partial = walker.entries, isinstance(given, Trainable)
     module = given.module if isinstance(given, Trainable) else given
-    members, prefixes, is_fsdp1 = modules.survey(module)
-    if is_fsdp1:
+    found = modules.survey(module)
+    if found.is_fsdp1:
         walker.pause()
-    state = modules.read_state(module, is_fsdp1)
+    state = modules.read_state(module, found.is_fsdp1, skip_quantizers=partial)
+    members, prefixes, is_fsdp1, _ = modules.confirmed(found, module, state)
     cleaned = [modules.clean_key(key, prefixes) for key in state] if prefixes else list(state)
     if is_fsdp1:
         modules.retie(state, cleaned, members)
@@ -62,27 +67,71 @@ def describe_module(
         owns = _numbered_on(walker, owns, used)
     held: dict[str, Node] = {}
     extra, has_copies = set(), False
+    strays, frozen = (
+        _Strays(module, members, cleaned, is_fsdp1),
+        Frozen(members, walker.optimizers) if partial else None,
+    )
     for (key, value), clean, entry in zip(state.items(), cleaned, owns, strict=True):
         if not isinstance(value, torch.Tensor) or key.endswith(torch_private.EXTRA_STATE):
             held[key] = walker.node(entry, value, depth + 1, entries.namer.name)
             extra.add(key)
             continue
         live = value if type(value) is nn.Parameter else modules.live_tensor(members, clean)
-        role = parameter_role(live) if isinstance(live, nn.Parameter) else Role.BUFFER
-        if live is None:  # made by a hook, or one of FSDP1's: nothing shows that ranks may differ in it
-            role = Role.PARAMETER
+        if live is None:
+            role = strays.role(clean, value)
+        else:
+            role = parameter_role(live) if isinstance(live, nn.Parameter) else Role.BUFFER
         has_copies = has_copies or live is not value
-        first = len(entries.tensors), len(entries.values)
-        tensor = entries.add_tensor(entry, value, role)
+        if frozen is not None and role is Role.FROZEN:
+            tensor = frozen.tensors[clean] = entries.name_frozen(entry, value if live is None or is_fsdp1 else live)
+            frozen.keys[clean] = key
+        else:
+            tensor = held[key] = entries.add_tensor(entry, value, role)
+            if frozen is not None and role is Role.PARAMETER:
+                frozen.trainable.append(clean)
         if live is not value and live is not None:
             entries.by_identity.setdefault(id(live), tensor)
-        if partial and role is Role.FROZEN:
-            del entries.tensors[first[0] :], entries.values[first[1] :]
-        else:
-            held[key] = tensor
-    node = Module(name, given, module, state, held, frozenset(extra), members, prefixes, is_fsdp1, has_copies)
+    node = Module(name, given, module, state, held, frozenset(extra), members, prefixes, is_fsdp1, has_copies, frozen)
     walker.modules.append(node)
     return node
+
+
+@dataclass
+class _Strays:
+    """Tells the role of an entry whose key names no parameter or buffer, such as a metric's or one that a hook made."""
+
+    module: nn.Module
+    members: dict[str, nn.Module]
+    keys: list[str]
+    is_fsdp1: bool
+
+    def role(self, key: str, value: torch.Tensor) -> Role:
+        owner, _, leaf = key.rpartition(".")
+        member = self.members.get(owner)
+        if self.is_fsdp1 and (needs_gradient := self._flattened.get((id(member), leaf))) is not None:
+            return Role.PARAMETER if needs_gradient else Role.FROZEN
+        # A quantizer's scales lie below the name of their weight.
+        whole = value if isinstance(value, nn.Parameter) else self._parameter_above(key)
+        if whole is not None:
+            return parameter_role(whole)
+        is_attribute = member is not None and leaf in vars(member)
+        return Role.PARAMETER if not is_attribute and self._hides_parameters else Role.BUFFER
+
+    def _parameter_above(self, key: str) -> nn.Parameter | None:
+        while key := key.rpartition(".")[0]:
+            if isinstance(live := modules.live_tensor(self.members, key), nn.Parameter):
+                return live
+        return None
+
+    @cached_property
+    def _flattened(self) -> dict[tuple[int, str], bool]:
+        return torch_private.flattened_parameters(self.module)
+
+    @cached_property
+    def _hides_parameters(self) -> bool:
+        """Whether the state dict has some parameter under another key than its own, which may be any stray one."""
+        shown = {id(modules.live_tensor(self.members, key)) for key in self.keys}
+        return not shown.issuperset(map(id, self.module.parameters()))
 
 
 def _numbered_on(walker: "Walker", owns: list[str], used: dict[str, int]) -> list[str]:

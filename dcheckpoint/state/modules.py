@@ -2,8 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,17 +11,49 @@ from torch import nn
 from dcheckpoint import torch_private
 
 
-def survey(module: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str], bool]:
-    """The modules inside by clean name, the clean form of each wrapped key prefix, and whether FSDP1 is there."""
+class Survey(NamedTuple):
+    members: dict[str, nn.Module]
+    """Every module inside, by its name without wrappers."""
+    prefixes: dict[str, str]
+    """The clean form of each key prefix that shows a wrapper."""
+    is_fsdp1: bool
+    has_proxies: bool
+    """Whether some module was taken for a proxy of its `module`."""
+
+
+def _proxied(module: nn.Module) -> nn.Module | None:
+    """The module whose state dict a proxy gives as its own, as Fabric's, DeepSpeed's and Megatron's wrappers do."""
+    inner = getattr(module, "module", None) if has_own_state_dict(type(module)) else None
+    return inner if isinstance(inner, nn.Module) and inner is not module else None
+
+
+def has_own_state_dict(kind: type[nn.Module]) -> bool:
+    return kind.state_dict is not nn.Module.state_dict
+
+
+def innermost(module: nn.Module) -> nn.Module:
+    """The module without the wrappers around it."""
+    key = torch_private.wrapped_child(module)
+    inner = torch_private.children_of(module)[key] if key else _proxied(module)
+    return module if inner is None else innermost(inner)
+
+
+def survey(module: nn.Module, through_proxies: bool = True) -> Survey:
+    """List the modules inside `module`, seeing through wrappers at any depth."""
     members: dict[str, nn.Module] = {}
     prefixes: dict[str, str] = {}
-    wrappers: dict[type, str | None] = {}
+    kinds: dict[type, tuple[str | None, bool]] = {}
+    proxies = []
 
     def descend(member: nn.Module, stored: str, clean: str) -> None:
         kind = type(member)
-        if kind not in wrappers:
-            wrappers[kind] = torch_private.wrapped_child(member)
-        wrapped = wrappers[kind]
+        if kind not in kinds:
+            kinds[kind] = torch_private.wrapped_child(member), through_proxies and has_own_state_dict(kind)
+        wrapped, may_be_proxy = kinds[kind]
+        if may_be_proxy and not wrapped and (inner := _proxied(member)) is not None:
+            proxies.append(member)
+            descend(inner, stored, clean)
+            return
         members[clean[:-1]] = member
         if stored != clean:
             prefixes[stored] = clean
@@ -35,7 +67,18 @@ def survey(module: nn.Module) -> tuple[dict[str, nn.Module], dict[str, str], boo
 
     descend(module, "", "")
     fsdp1 = torch_private.imported("torch.distributed.fsdp", "FullyShardedDataParallel")
-    return members, prefixes, any(issubclass(kind, fsdp1) for kind in wrappers)
+    return Survey(members, prefixes, any(issubclass(kind, fsdp1) for kind in kinds), bool(proxies))
+
+
+def confirmed(found: Survey, module: nn.Module, keys: Collection[str]) -> Survey:
+    """The survey that explains the most `keys` of the state dict. What looks like a proxy may be none."""
+
+    def unexplained(each: Survey) -> int:
+        return sum(clean_key(key, each.prefixes).rpartition(".")[0] not in each.members for key in keys)
+
+    if not found.has_proxies or not unexplained(found):
+        return found
+    return min(found, survey(module, through_proxies=False), key=unexplained)
 
 
 def clean_key(key: str, prefixes: dict[str, str]) -> str:
@@ -61,12 +104,24 @@ def sharded_state(module: nn.Module, is_fsdp1: bool = True) -> Iterator[None]:
             yield
 
 
-def read_state(module: nn.Module, is_fsdp1: bool) -> dict[str, Any]:
-    """The state dict, holding the module's own parameter objects wherever it can."""
-    if is_fsdp1 or type(module).state_dict is not nn.Module.state_dict:
+def read_state(module: nn.Module, is_fsdp1: bool, skip_quantizers: bool = False) -> dict[str, Any]:
+    """The state dict, holding the module's own parameter objects wherever it can.
+
+    With `skip_quantizers`, a layer with a frozen quantized weight is not asked for the form in which it saves that.
+    """
+    if is_fsdp1 or has_own_state_dict(type(module)):
         with sharded_state(module, is_fsdp1):
             return module.state_dict()
+    if skip_quantizers:
+        return torch_private.state_dict_of(module, _has_packed_weight)
     return module.state_dict(keep_vars=True)
+
+
+def _has_packed_weight(module: nn.Module) -> bool:
+    """bitsandbytes' layers repack such a weight when they are saved, or refuse."""
+    weight = torch_private.own_parameters(module).get("weight")
+    kind = type(weight)
+    return kind is not nn.Parameter and issubclass(kind, nn.Parameter) and not weight.requires_grad  # type: ignore[union-attr]
 
 
 def retie(state: dict[str, Any], keys: list[str], members: dict[str, nn.Module]) -> None:

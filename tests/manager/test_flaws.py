@@ -162,19 +162,19 @@ def test_a_run_of_plain_values_is_a_run_like_any_other(tmp_path, caplog):
     assert not caplog.text
 
 
-def test_an_adapter_that_is_frozen_for_the_moment_is_refused(tmp_path):
+def test_an_adapter_that_is_frozen_for_the_moment_is_saved(tmp_path):
     def job(rank):
         stage = nn.ModuleDict({f"layer{rank}": nn.Linear(2, 2).requires_grad_(rank == 1)})
         stage.register_buffer("count", torch.zeros(1))
         with dc.CheckpointManager(tmp_path, keep_last=1) as manager:
             manager.save(1, {"nets": [dc.Trainable(stage)]})
             stage.requires_grad_(False)
-            with pytest.raises(dc.CheckpointError, match="nets/0 has no parameter that needs a gradient"):
-                manager.save(2, {"nets": [dc.Trainable(stage)]})
-                manager.wait()
+            manager.save(2, {"nets": [dc.Trainable(stage)]})
+            manager.wait()
+            assert "nets/0/layer1.weight" in dc.open(manager.path(2))
 
     run_ranks(2, job)
-    assert numbers(tmp_path) == [1]
+    assert numbers(tmp_path) == [2]
 
 
 @pytest.mark.parametrize(("first", "resumes_at"), [(NAN, 3), (1, 1)])
