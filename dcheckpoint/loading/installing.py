@@ -8,6 +8,7 @@ import torch
 from dcheckpoint import torch_private
 from dcheckpoint.state import nodes
 from dcheckpoint.state.modules import sharded_state
+from dcheckpoint.state.optimizer_wrappers import groups_of
 
 
 def install(
@@ -15,10 +16,10 @@ def install(
 ) -> None:
     holder = node.holder
     for optimizer in {id(each): each for each in (node.optimizer, holder)}.values():
-        for group, saved in zip(optimizer.param_groups, options, strict=True):
+        for group, saved in zip(groups_of(optimizer), options, strict=True):
             for option, setting in saved.items():
                 group[option] = _option(group.get(option), setting)
-    stock = type(holder).load_state_dict is torch.optim.Optimizer.load_state_dict
+    stock = getattr(type(holder), "load_state_dict", None) is torch.optim.Optimizer.load_state_dict
     if stock and not extra and node.fsdp1 is None and not torch_private.has_optimizer_load_hooks(holder):
         # `load_state_dict` would cast each state to its parameter's dtype, through DTensor's dispatch.
         for tensor, own in states.values():
@@ -30,7 +31,7 @@ def install(
     loaded = node.state["state"] | {key: own for key, (_, own) in states.items()} | extra.pop("state", {})
     groups = [
         listed | {option: group[option] for option in saved}
-        for listed, group, saved in zip(node.state["param_groups"], holder.param_groups, options, strict=True)
+        for listed, group, saved in zip(node.state["param_groups"], groups_of(holder), options, strict=True)
     ]
     state = {**extra, "state": {key: own for key, own in loaded.items() if own != {}}, "param_groups": groups}
     if node.fsdp1 is not None:
@@ -39,8 +40,9 @@ def install(
         with sharded_state(node.fsdp1):
             state = FullyShardedDataParallel.optim_state_dict_to_load(node.fsdp1, holder, state)
     holder.load_state_dict(state)
-    for tensor, own in states.values() if node.fsdp1 is None else ():
-        _restore_dtypes(holder.state.get(tensor), own)
+    for layer in node.layers if node.fsdp1 is None else ():
+        for tensor, own in states.values():
+            _restore_dtypes(getattr(layer, "state", {}).get(tensor), own)
 
 
 def _restore_dtypes(now: Any, saved: Any) -> None:

@@ -1,5 +1,6 @@
 """Matching an optimizer to a checkpoint. Its state is built from what is stored, and nothing calls `step`."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,13 @@ from dcheckpoint.errors import MismatchError
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import StoredTensor
 from dcheckpoint.loading.installing import install
+from dcheckpoint.loading.optimizer_attributes import (
+    is_in_table,
+    match_attributes,
+    put_in_table,
+    table_of,
+    trainable_tensors,
+)
 from dcheckpoint.loading.state_dicts import refuse_state_dict
 from dcheckpoint.loading.subclasses import empty_state, match_subclass, other_boxes
 from dcheckpoint.loading.trees import Match, Within, create
@@ -18,9 +26,17 @@ from dcheckpoint.loading.wanted import Target, Wanted, as_dtensor
 from dcheckpoint.sharding.specs import Flat
 from dcheckpoint.state import nodes
 from dcheckpoint.state.entries import Entries
-from dcheckpoint.state.optimizers import EXTRA, NO_FAMILY, NOT_OPTIONS, family_of, flat_specs
+from dcheckpoint.state.optimizer_tensors import DIM_ORDER, SPARSE, Sparse, dim_order, reorder
+from dcheckpoint.state.optimizer_wrappers import cores_of, groups_of
+from dcheckpoint.state.optimizers import EXTRA, NO_FAMILY, NOT_OPTIONS, families_of, flat_specs
 from dcheckpoint.state.roles import MOMENTS, Role
 from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OneShard, OnMesh
+
+_FROM_LR = ("initial_lr", "max_lr", "min_lr")
+"""Options that a scheduler derives from the learning rate, and that stay live if that does."""
+
+States = dict[Any, tuple[Any, dict[Any, Any]]]
+"""By a parameter's key in the state dict: the parameter and its states."""
 
 
 def stored_names(wanted: Wanted, node: nodes.Optimizer, entries: Entries) -> dict[str, list[str]]:
@@ -41,26 +57,92 @@ def stored_names(wanted: Wanted, node: nodes.Optimizer, entries: Entries) -> dic
     return found
 
 
+@trainable_tensors()
 def match_optimizer(wanted: Wanted, node: nodes.Optimizer, entries: Entries, match: Match) -> set[int]:
-    """Gives the `id` of each master weight that it sees to."""
+    """Plan the load of an optimizer. Gives the `id` of each master weight that this loads."""
     if wanted.ignored(node.name):
         return set()
-    family, saved = family_of(node.holder), wanted.stored.children(node.name + names.FAMILY)
-    if saved and family not in saved and NO_FAMILY not in (family, *saved):
+    _check_family(wanted, node)
+    first, masters = len(wanted.targets), set[int]()
+    if node.is_opaque:
+        _match_opaque(wanted, node, match)
+    else:
+        masters = _match_by_name(wanted, node, entries, match)
+    _reorder(wanted, wanted.targets[first:], entries)
+    return masters
+
+
+def _check_family(wanted: Wanted, node: nodes.Optimizer) -> None:
+    families, saved = families_of(node.holder), wanted.stored.children(node.name + names.FAMILY)
+    if saved and families.isdisjoint(saved) and NO_FAMILY not in (*families, *saved):
+        kinds = sorted({type(core).__name__ for core in cores_of(node.holder)})
         raise MismatchError(
-            f"{node.name} is {type(node.holder).__name__} here, which cannot use the states of the saved "
+            f"{node.name} is {' and '.join(kinds)} here, which cannot use the states of the saved "
             f"{' and '.join(saved)}. Leave it out of the state to start it afresh"
         )
+
+
+def _reorder(wanted: Wanted, targets: Sequence[Target], entries: Entries) -> None:
+    """Give the tensors that the load makes the order in memory that the saved ones had."""
+    noted = [target for target in targets if target.name + DIM_ORDER in wanted.stored.catalog.values]
+    live = {id(held.local) for held in entries.tensors} if noted else set()
+    for target in noted:
+        if target.held.tensor is target.held.local and id(target.held.local) not in live:
+            reorder(target.held.local, wanted.own_note(target.name + DIM_ORDER))
+
+
+def _match_opaque(wanted: Wanted, node: nodes.Optimizer, match: Match) -> None:
+    """Hand an optimizer whose state dict has a form of its own the saved one."""
+    assert node.extra is not None
+    state = match(node.extra, Within.OBJECT)
+    if node.name in wanted.missing:
+        return
+    kept = [
+        {option: copy.deepcopy(group[option]) for option in group if stays_live(wanted, node, option)}
+        for group in groups_of(node.optimizer)
+    ]
+
+    @trainable_tensors()
+    def finish() -> None:
+        node.holder.load_state_dict(state)
+        for group, options in zip(groups_of(node.optimizer), kept, strict=False):
+            group.update(options)
+
+    wanted.finishers.append(finish)
+    match_attributes(wanted, node, [node.name])
+
+
+def stays_live(wanted: Wanted, node: nodes.Optimizer, option: str, parameters: Sequence[str] = ()) -> bool:
+    """Tell whether `ignore` covers a group's option, as `OPTIMIZER/OPTION` or below each of its `parameters`."""
+    if not wanted.ignores or option in NOT_OPTIONS:
+        return False
+    if option in _FROM_LR and stays_live(wanted, node, "lr", parameters):
+        return True
+    by_parameter = bool(parameters) and all(wanted.ignored(f"{name}/{option}") for name in parameters)
+    return wanted.ignored(f"{node.name}/{option}") or by_parameter
+
+
+def _match_by_name(wanted: Wanted, node: nodes.Optimizer, entries: Entries, match: Match) -> set[int]:
     refuse_state_dict(wanted, node.name)
     where = stored_names(wanted, node, entries)
-    states: dict[Any, tuple[Any, dict[Any, Any]]] = {}
+    positions = wanted.stored.catalog.positions.get(node.name, [])
+    if node.name in wanted.stored.catalog.by_position and any(
+        name.isdecimal() for group in positions for name in group
+    ):
+        saved_sizes, sizes = list(map(len, positions)), list(map(len, node.groups))
+        if saved_sizes != sizes:
+            raise MismatchError(
+                f"{node.name} was saved by position, in groups of {saved_sizes} parameters, and has groups of {sizes} "
+                "here. Build it with the saved groups, or leave it out with ignore=... to start it afresh"
+            )
+    states: States = {}
     options, masters = [], set()
     for index, group in enumerate(node.groups):
         present = [p for p in group if where[p.name] and not wanted.ignored(p.name)]
         for parameter in group:
             if not where[parameter.name]:
                 wanted.lack(parameter.name)
-        options.append(_group_options(wanted, node.name, index, [where[p.name][0] for p in present]))
+        options.append(_group_options(wanted, node, index, [where[p.name][0] for p in present]))
         for parameter in present:
             builder = _States(wanted, entries, node, parameter, index, options[-1])
             if builder.match_master(where[parameter.name]):
@@ -73,20 +155,39 @@ def match_optimizer(wanted: Wanted, node: nodes.Optimizer, entries: Entries, mat
         extra = match(node.extra, Within.OBJECT)
     elif wanted.stored.has(f"{node.name}/{EXTRA}") and not wanted.ignored(f"{node.name}/{EXTRA}"):
         extra = create(wanted, f"{node.name}/{EXTRA}")
-    wanted.finish_with(lambda: install(node, states, options, extra), node.fsdp1 is not None)
+    wanted.finish_with(lambda: _hand_over(node, states, options, extra), node.fsdp1 is not None)
+    match_attributes(wanted, node, (saved[0] for saved in where.values() if saved))
     return masters
+
+
+@trainable_tensors()
+def _hand_over(node: nodes.Optimizer, states: States, options: list[dict[str, Any]], extra: Any) -> None:
+    in_tables = []
+    for parameter, own in states.values():
+        for key, value in list(own.items()):
+            if isinstance(value, Sparse):
+                own[key] = value.build()
+            if is_in_table(key):
+                in_tables.append((parameter, key, own.pop(key)))
+    install(node, states, options, extra)
+    for parameter, key, value in in_tables:
+        put_in_table(node, parameter, key, value)
 
 
 def same(one: Any, other: Any) -> bool:
     """Equality that also serves tensors, arrays and NaN."""
-    if isinstance(one, torch.Tensor | np.ndarray) or isinstance(other, torch.Tensor | np.ndarray):
+    # NumPy has no bfloat16.
+    one, other = (each.tolist() if isinstance(each, torch.Tensor) else each for each in (one, other))
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same(item, other[key]) for key, item in one.items())
+    if isinstance(one, np.ndarray) or isinstance(other, np.ndarray):
         return np.array_equal(one, other, equal_nan=True)
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(same, one, other))
     return bool(one == other or (one != one and other != other))
 
 
-def _group_options(wanted: Wanted, optimizer: str, index: int, parameters: Sequence[str]) -> dict[str, Any]:
+def _group_options(wanted: Wanted, node: nodes.Optimizer, index: int, parameters: Sequence[str]) -> dict[str, Any]:
     notes = [name + names.OPTIONS for name in parameters]
     # Parameters of one saved group share one stored value, which is read once.
     distinct = {id(wanted.stored.catalog.values[note]): note for note in notes if not wanted.ignored(note)}
@@ -95,13 +196,15 @@ def _group_options(wanted: Wanted, optimizer: str, index: int, parameters: Seque
         value, name = wanted.stored.value(note), note.removesuffix(names.OPTIONS)
         assert value is not None
         for option, setting in value.read().items():
+            if option in NOT_OPTIONS or stays_live(wanted, node, option, parameters):
+                continue
             first, known = options.setdefault(option, (name, setting))
-            if option not in NOT_OPTIONS and not same(known, setting):
+            if not same(known, setting):
                 raise MismatchError(
-                    f"group {index} of {optimizer} has parameters that were saved with conflicting options: {option} "
+                    f"group {index} of {node.name} has parameters that were saved with conflicting options: {option} "
                     f"was {known!r} for {first} and {setting!r} for {name}. Put them in separate groups"
                 )
-    return {option: setting for option, (_, setting) in options.items() if option not in NOT_OPTIONS}
+    return {option: setting for option, (_, setting) in options.items()}
 
 
 class _States:
@@ -156,6 +259,8 @@ class _States:
             listed = stored.catalog.tensors.get(name)
             if wanted.ignored(name) or (listed is not None and listed.role is Role.MASTER):
                 continue
+            if is_in_table(key) and table_of(self._node, key) is None:
+                continue  # and so is reported as unexpected
             if listed is None and not (isinstance(node, Held) and node.inner):
                 node = self._wrapper(name)
             if isinstance(node, Held) and node.inner is not None:
@@ -168,14 +273,16 @@ class _States:
             else:
                 self._check_plain(stored.below(name), None)
                 states[key] = create(wanted, name, self._like.local.device)
+                if (sparse := wanted.own_note(name + SPARSE)) is not None:
+                    states[key] = Sparse(states[key], *sparse)
         for level, (key, _) in live.items() if wanted.ignores else ():
-            if wanted.ignored(f"{stored_as[0]}/{level}"):
+            if wanted.ignored(f"{stored_as[0]}/{level}") and not is_in_table(key):
                 states[key] = self._node.state["state"][self._parameter.key][key]
         return states
 
     def _wrapper(self, name: str) -> Held | None:
         like = self._like
-        local = empty_state(self._wanted, name, like, self._node.holder)
+        local = empty_state(self._wanted, name, like, self._node.layers)
         if local is None:
             return None
         tensor = as_dtensor(local, like.frame) if isinstance(like.frame, OnMesh) else local
@@ -185,8 +292,11 @@ class _States:
         wanted, like = self._wanted, self._like
         found = wanted.stored.tensor(name)
         assert found is not None
-        foreign = wanted.stored.catalog.format != native.FORMAT and key != "step" and found.shape == like.shape
-        if found.role in MOMENTS or foreign:
+        if live is not None and name + DIM_ORDER in wanted.stored.catalog.values:
+            order = dim_order(live.local) or list(range(live.local.ndim))
+            live = live if order == wanted.own_note(name + DIM_ORDER) else None
+        has_no_role = wanted.stored.catalog.format != native.FORMAT or found.role is Role.LOOSE
+        if found.role in MOMENTS or (has_no_role and key != "step" and found.shape == like.shape):
             return self._moment(name, key, found, live)
         if live is not None and (found.shape, found.dtype) == (live.shape, live.local.dtype) and not live.specs:
             if live.frame is None and key != "step":
@@ -195,7 +305,7 @@ class _States:
             return live.tensor
         device = like.local.device
         if key == "step":
-            options = self._node.optimizer.param_groups[self._group] | self._options
+            options = groups_of(self._node.optimizer)[self._group] | self._options
             on_device = options.get("capturable") or options.get("fused")
             return wanted.create(name, found, device if on_device else "cpu", like=_PLAIN)
         was_whole = name + names.BOXES not in wanted.stored.catalog.values and not wanted.stored.differs(name)

@@ -1,18 +1,27 @@
 """Matching a scheduler to a checkpoint, so that its per-group lists follow the parameters."""
 
+import functools
 from typing import Any
 
-from dcheckpoint import names
+import torch
+
+from dcheckpoint import names, torch_private
 from dcheckpoint.errors import MismatchError
 from dcheckpoint.formats.catalog import StoredValue
-from dcheckpoint.loading.optimizers import same, stored_names
+from dcheckpoint.loading.optimizer_attributes import trainable_tensors
+from dcheckpoint.loading.optimizers import same, stays_live, stored_names
 from dcheckpoint.loading.trees import Within, create, merged
 from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.state import nodes
 from dcheckpoint.state.entries import Entries
-from dcheckpoint.state.schedulers import Path, Schedule, at, group_lists, is_known, schedules, without
+from dcheckpoint.state.optimizer_wrappers import groups_of
+from dcheckpoint.state.schedulers import Path, Schedule, at, group_lists, is_known, optimizer_of, schedules, without
+
+_RATES = ("base_lrs", "min_lrs", "max_lrs")
+"""The lists that a scheduler takes from the learning rates that it starts with."""
 
 
+@trainable_tensors()
 def match_scheduler(wanted: Wanted, node: nodes.Scheduler, entries: Entries) -> None:
     name = node.name
     if wanted.ignored(name):
@@ -34,7 +43,56 @@ def match_scheduler(wanted: Wanted, node: nodes.Scheduler, entries: Entries) -> 
             if is_known(path) and len(_list_at(state, path)) not in (0, len(items)):
                 raise MismatchError(f"{name} was saved for another number of groups, and without its parameters' names")
     state = merged(wanted, name, node.state, state, Within.OBJECT)
-    wanted.finishers.append(lambda: node.scheduler.load_state_dict(state))
+    for path in node.inner:
+        try:
+            at(state, path)
+        except (LookupError, TypeError):
+            raise MismatchError(f"{name} holds {'/'.join(map(str, path))} here, but was saved without it") from None
+    rates = _rebase(wanted, node, state) if wanted.ignores else []
+    wanted.finishers.append(functools.partial(_hand_over, node, state, rates))
+
+
+@trainable_tensors()
+def _hand_over(node: nodes.Scheduler, state: dict[str, Any], rates: list[tuple[int, Any]]) -> None:
+    for path, inner in node.inner.items():
+        inner.load_state_dict(at(state, path))
+        at(state, path[:-1])[path[-1]] = inner
+    node.scheduler.load_state_dict(state)
+    for index, rate in rates:
+        group = groups_of(optimizer_of(node.scheduler))[index]
+        group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
+
+
+def _rebase(wanted: Wanted, node: nodes.Scheduler, state: dict[str, Any]) -> list[tuple[int, Any]]:
+    """Where `ignore` keeps a group's learning rate, make the saved schedule go on from the live base rate.
+
+    Gives the index of each such group, and its rate at the saved step. Most schedulers compute each rate from the one
+    before, so the rate of the live scheduler's first step, such as the start of a warm-up, must not stay.
+    """
+    optimizer = node.optimizer
+    if optimizer is None or wanted.ignored(optimizer.name):
+        return []
+    lists = [(path, items, at(state, path)) for path, items in _shared_lists(node, state)]
+    rates = []
+    for index, group in enumerate(node.groups):
+        below = [name for p in group if not wanted.ignored(name := f"{optimizer.name}/{p}")]
+        if (group and not below) or not stays_live(wanted, optimizer, "lr", below):
+            continue
+        bases = [(live[index], saved[index]) for path, live, saved in lists if path[-1] == "base_lrs" and saved[index]]
+        for path, live, saved in lists:
+            is_last_rate = path[-1] in torch_private.PER_GROUP_LISTS
+            if is_last_rate and bases:
+                saved[index] = saved[index] / bases[0][1] * bases[0][0]
+                rates += [(index, saved[index])] if len(path) == 1 else []
+            elif is_last_rate or path[-1] in _RATES:
+                saved[index] = live[index]
+    return rates
+
+
+def _shared_lists(node: nodes.Scheduler, state: dict[str, Any]) -> list[tuple[Path, list[Any]]]:
+    """List the live scheduler's per-group lists that the saved state has too."""
+    lists = group_lists(node.state, len(node.groups))
+    return [(path, items) for path, items in lists if len(_list_at(state, path)) == len(items)]
 
 
 def _list_at(state: dict[str, Any], path: Path) -> list[Any]:

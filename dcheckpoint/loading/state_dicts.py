@@ -1,6 +1,8 @@
-"""Stored optimizers for a live state that has only an optimizer's state dict, as DCP's wrappers do."""
+"""Fitting stored optimizers to a live state that holds their state dicts, as DCP's wrappers do, and the reverse."""
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,12 +11,17 @@ from dcheckpoint.errors import MismatchError
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import Catalog, StoredValue
 from dcheckpoint.formats.optimizers import is_state_dict
+from dcheckpoint.loading.raw_optimizers import as_optimizer, constant, renamed
 from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.state import nodes
 
 
 def as_state_dicts(catalog: Catalog, root: nodes.Node) -> Catalog:
-    """The catalog, with each optimizer that `root` holds as a state dict named as in that dict."""
+    """Name each stored optimizer as `root` holds it: as a state dict, or as the optimizer itself."""
+    live_optimizers = [node for node in _nodes(root) if isinstance(node, nodes.Optimizer) and not node.is_opaque]
+    for name, count in collections.Counter(node.name for node in live_optimizers).items():
+        if count == 1:  # positions cannot tell the optimizers of a Parts apart
+            catalog = as_optimizer(catalog, name)
     for name, live in _state_dicts(root):
         kind = catalog.values.get(name + names.KIND)
         if kind and kind.read() == "optimizer" and (name in catalog.positions or "param_groups" not in live):
@@ -23,16 +30,17 @@ def as_state_dicts(catalog: Catalog, root: nodes.Node) -> Catalog:
 
 
 def refuse_state_dict(wanted: Wanted, name: str) -> None:
-    """Refuse to give the live optimizer `name` what was saved as its state dict, which names no parameter."""
+    """Refuse to give the live optimizer `name` a saved state dict whose positions `as_optimizer` could not trust."""
     stored = wanted.stored
-    if stored.catalog.format != native.FORMAT or name + names.KIND in stored.catalog.values:
+    if name + names.KIND in stored.catalog.values:
         return
     unstepped = stored.catalog.values.get(name)
     if stored.has(f"{name}/param_groups") or (unstepped and is_state_dict(unstepped.read())):
         raise MismatchError(
-            f"{name} is an optimizer here, but its state_dict() was saved. Put optimizer.state_dict() in its place, "
-            "load, and pass what that entry then holds to optimizer.load_state_dict. Save the optimizer itself from "
-            "then on, so that it can be resharded"
+            f"{name} is an optimizer here, but its state_dict() was saved, which knows parameters only by position, "
+            "and its groups differed between the ranks or are now those of a Parts. Put optimizer.state_dict() in its "
+            "place, load, and pass what that entry then holds to optimizer.load_state_dict. Save the optimizer itself "
+            "from then on, so that it can be resharded"
         )
 
 
@@ -48,17 +56,30 @@ def refuse_optimizers(wanted: Wanted, root: nodes.Node) -> None:
             )
 
 
-def _state_dicts(node: nodes.Node) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _nodes(node: nodes.Node | None) -> Iterator[nodes.Node]:
+    """Yield the nodes at and below `node` that may be an optimizer or its state dict."""
     if isinstance(node, nodes.Object):
-        yield from _state_dicts(node.state)
-    elif isinstance(node, nodes.Value) and is_state_dict(node.value):
-        yield node.name, node.value
-    elif isinstance(node, nodes.Container):
-        if is_state_dict(node.container):
+        yield from _nodes(node.state)
+    elif isinstance(node, nodes.Own):
+        yield from _nodes(node.inner)
+    elif isinstance(node, nodes.Later):
+        yield from _nodes(node.node)
+    elif isinstance(node, nodes.Optimizer) and node.is_opaque:
+        yield from _nodes(node.extra)
+    elif isinstance(node, nodes.Several):
+        yield from itertools.chain.from_iterable(map(_nodes, node.parts))
+    elif isinstance(node, nodes.Container) and not is_state_dict(node.container):
+        yield from itertools.chain.from_iterable(map(_nodes, node.children.values()))
+    elif node is not None:
+        yield node
+
+
+def _state_dicts(root: nodes.Node) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for node in _nodes(root):
+        if isinstance(node, nodes.Value) and is_state_dict(node.value):
+            yield node.name, node.value
+        elif isinstance(node, nodes.Container):
             yield node.name, node.container
-        else:
-            for child in node.children.values():
-                yield from _state_dicts(child)
 
 
 def _as_state_dict(catalog: Catalog, name: str, live: Mapping[str, Any]) -> Catalog:
@@ -76,7 +97,9 @@ def _as_state_dict(catalog: Catalog, name: str, live: Mapping[str, Any]) -> Cata
     if numbered:
         keys.update((parameter, n) for n, parameter in enumerate(p for group in groups for p in group))
 
-    def moved(entry: str) -> str:
+    def moved(entry: str) -> str | None:
+        if entry.startswith(top) and names.is_note(entry):
+            return None
         parameter, _, state = entry.removeprefix(top).rpartition("/")
         if not entry.startswith(top) or parameter not in keys:
             return entry
@@ -85,17 +108,13 @@ def _as_state_dict(catalog: Catalog, name: str, live: Mapping[str, Any]) -> Cata
     def param_groups() -> list[dict[str, Any]]:
         return [(options[group[0]].read() if group else {}) | {"params": [keys[p] for p in group]} for group in groups]
 
-    tensors = {moved(entry): tensor for entry, tensor in catalog.tensors.items()}
-    values = {moved(n): value for n, value in catalog.values.items() if not (n.startswith(top) and names.is_note(n))}
+    catalog = renamed(catalog, moved)
+    values = dict(catalog.values)
     if flat:
         for parameter, stored in options.items():
             for option, setting in stored.read().items():
-                values[top + names.escape(f"param_groups.{keys[parameter]}.{option}")] = _constant(setting)
+                values[top + names.escape(f"param_groups.{keys[parameter]}.{option}")] = constant(setting)
     else:
         values[top + "param_groups"] = StoredValue(param_groups)
-        values[top + "state" + names.KIND] = _constant("int dict" if numbered else None)
-    return dataclasses.replace(catalog, tensors=tensors, values=values)
-
-
-def _constant(value: Any) -> StoredValue:
-    return StoredValue(lambda: value)
+        values[top + "state" + names.KIND] = constant("int dict" if numbered else None)
+    return dataclasses.replace(catalog, values=values)

@@ -1,6 +1,7 @@
 """Matching wrapper subclasses, and making those that an optimizer keeps as states."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def other_boxes(name: str, parameter: str) -> MismatchError:
     )
 
 
-def empty_state(wanted: Wanted, name: str, like: Held, optimizer: object) -> torch.Tensor | None:
+def empty_state(wanted: Wanted, name: str, like: Held, optimizers: Sequence[object]) -> torch.Tensor | None:
     """An unfilled local wrapper of the kind that was saved as a state of `like`. None if none can be made.
 
     Nothing is imported, and the class has to come from the package of the live optimizer or parameter.
@@ -48,7 +49,8 @@ def empty_state(wanted: Wanted, name: str, like: Held, optimizer: object) -> tor
         return None
     recipe = Recipe(*note)
     kind: Any = getattr(sys.modules.get(recipe.module), "__dict__", {}).get(recipe.kind)
-    packages = {_package(home) for home in (*type(optimizer).__mro__, type(like.local))} - {"torch", "builtins"}
+    homes = [type(like.local), *(base for optimizer in optimizers for base in type(optimizer).__mro__)]
+    packages = set(map(_package, homes)) - {"torch", "builtins"}
     if not (isinstance(kind, type) and issubclass(kind, torch.Tensor) and _package(kind) in packages):
         return None
     if recipe.cut != wanted.cuts.of(like).fingerprint():

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from dcheckpoint.state.optimizer_wrappers import groups_of, is_optimizer
 from dcheckpoint.torch_private import version_of
 
 _DOUBTFUL_SECONDS = 10.0
@@ -103,8 +104,8 @@ class Accumulation:
 
 def _trained_parameter(value: Any, depth: int) -> torch.Tensor | None:
     """The first parameter of the first optimizer in the state that gets gradients."""
-    if isinstance(value, torch.optim.Optimizer):
-        parameters = (p for group in value.param_groups for p in group["params"])
+    if is_optimizer(value):
+        parameters = (p for group in groups_of(value) for p in group["params"])
         return next((p for p in parameters if p.requires_grad and p.is_leaf and not p.is_inference()), None)
     if depth and isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:

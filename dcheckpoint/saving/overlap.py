@@ -6,10 +6,13 @@ import threading
 from collections.abc import Iterator
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from dcheckpoint import torch_private
 from dcheckpoint.errors import CheckpointError, some
 from dcheckpoint.memory import wait_for
+from dcheckpoint.state.optimizer_wrappers import layers_of
+from dcheckpoint.state.optimizers import Optimizer
 from dcheckpoint.state.roles import MOMENTS, Role
 from dcheckpoint.state.walk import Live
 
@@ -26,19 +29,54 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _parameters(optimizers: list[Optimizer]) -> set[int]:
+    """Collect the `id` of each tensor that these optimizers update."""
+    return {id(p.tensor) for optimizer in optimizers for group in optimizer.groups for p in group}
+
+
 class Overlap:
     """Holds the optimizers' next step back until the copy is done. All else is cloned at once."""
 
     def __init__(self, live: Live, devices: set[torch.device]) -> None:
         wait_for(devices)  # a gather or a step on another stream may still be writing
-        stepped = {id(p.tensor) for optimizer in live.optimizers for group in optimizer.groups for p in group}
+        self._copied, self._lock = threading.Event(), threading.Lock()
+        self._changed: dict[str, None] = {}
         self.locals: list[torch.Tensor] = []
         self._watched: list[tuple[str, torch.Tensor, int]] = []
+        self._hooks: list[RemovableHandle] = []
+        try:
+            self._take(live, unguarded=[node for node in live.optimizers if not self._guard(node)])
+            cuda = [device for device in devices if device.type == "cuda"]
+            self._ready = {device: torch.cuda.current_stream(device).record_event() for device in cuda}
+        except BaseException:
+            self.remove_hooks()
+            raise
+
+    def _guard(self, node: Optimizer) -> bool:
+        """Make an optimizer's step wait for the copy, and tell whether that worked.
+
+        A wrapper that is no torch optimizer has no hooks, and may write before the one inside it steps.
+        """
+        if not isinstance(node.optimizer, torch.optim.Optimizer):
+            return False
+        before = len(self._hooks)
+        for layer in layers_of(node.optimizer):
+            with contextlib.suppress(AttributeError):  # Accelerate's only passes the step on, and has no hooks
+                self._hooks.append(layer.register_step_pre_hook(self._wait))
+        return len(self._hooks) > before
+
+    def _take(self, live: Live, unguarded: list[Optimizer]) -> None:
+        """Watch the tensors that stay still until a guarded step, and clone all others."""
+        stepped, moving = _parameters(live.optimizers), _parameters(unguarded)
+        moving_states = tuple(node.name + "/" for node in unguarded)
         version_of = torch_private.version_of
         with torch.no_grad():
             for held in live.entries.tensors:
                 tensor, local = held.tensor, held.local
-                if (held.role in _STILL_BETWEEN_STEPS or id(tensor) in stepped) and not local.is_inference():
+                is_still = held.role in _STILL_BETWEEN_STEPS or id(tensor) in stepped
+                if unguarded and (id(tensor) in moving or held.name.startswith(moving_states)):
+                    is_still = False
+                if is_still and not local.is_inference():
                     # An alias keeps the memory alive even if the tensor's `data` is replaced.
                     self.locals.append(local.detach())
                     self._watched.append((held.name, local, version_of(local)))
@@ -46,11 +84,6 @@ class Overlap:
                         self._watched.append((held.name, tensor, version_of(tensor)))
                 else:
                     self.locals.append(local.clone())
-        cuda = [device for device in devices if device.type == "cuda"]
-        self._ready = {device: torch.cuda.current_stream(device).record_event() for device in cuda}
-        self._copied, self._lock = threading.Event(), threading.Lock()
-        self._changed: dict[str, None] = {}
-        self._hooks = [node.optimizer.register_step_pre_hook(self._wait) for node in live.optimizers]
 
     def _wait(self, *step: object) -> None:
         self._copied.wait()

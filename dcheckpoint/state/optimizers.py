@@ -1,7 +1,8 @@
 """An optimizer's state under the names of its parameters."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,12 @@ from dcheckpoint.sharding.specs import Rows, Specs, Split
 from dcheckpoint.state.entries import Entries
 from dcheckpoint.state.module_entries import Module
 from dcheckpoint.state.modules import sharded_state
+from dcheckpoint.state.optimizer_attributes import ATTRIBUTES, attributes_of
+from dcheckpoint.state.optimizer_tensors import note_dim_orders, sparse_parts
+from dcheckpoint.state.optimizer_wrappers import cores_of, groups_of, layers_of, tensors_in
+from dcheckpoint.state.optimizer_wrappers import is_optimizer as is_optimizer
 from dcheckpoint.state.roles import Role
-from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OnMesh, recipe_of
+from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OnMesh, recipe_of, unwrap
 
 if TYPE_CHECKING:
     from dcheckpoint.state.nodes import Node
@@ -46,8 +51,9 @@ class Parameter:
 @dataclass(frozen=True)
 class Optimizer:
     name: str
-    optimizer: torch.optim.Optimizer
-    holder: torch.optim.Optimizer
+    optimizer: Any
+    """What the state holds, which may be a wrapper."""
+    holder: Any
     """The optimizer that has this rank's states: another one only under ZeroRedundancyOptimizer."""
     state: dict[str, Any]
     """The holder's state dict."""
@@ -55,10 +61,15 @@ class Optimizer:
     extra: "Node | None"
     """What its state dict has beside states and groups."""
     fsdp1: torch.nn.Module | None
+    layers: list[Any]
+    """The holder and the optimizers inside it."""
+    is_opaque: bool = False
+    """Whether its state dict has a form of its own. Then `extra` is all of that, and there are no `groups`."""
 
 
-def is_optimizer(value: Any) -> bool:
-    return isinstance(value, torch.optim.Optimizer)
+def families_of(optimizer: object) -> set[str]:
+    """Name the family of each optimizer that does the work in this one."""
+    return set(map(family_of, cores_of(optimizer)))
 
 
 def family_of(optimizer: object) -> str:
@@ -123,22 +134,30 @@ def describe_optimizer(
     modules: Sequence[Module],
     describe: Describe,
     pause: Callable[[], None],
-) -> Optimizer | None:
-    """None if its state dict is not of the usual kind, in which case it is an object like any other."""
+) -> Optimizer:
+    """Add an optimizer's states and options to the entries, under the names of its parameters."""
     zero = isinstance(optimizer, torch_private.imported("torch.distributed.optim", "ZeroRedundancyOptimizer"))
     holder = optimizer.optim if zero else optimizer
     fsdp1 = _fsdp1_owner(optimizer, modules)
     if fsdp1 is not None:
         pause()
     state = holder.state_dict() if fsdp1 is None else _fsdp1_state(fsdp1.module, holder)
-    if not isinstance(state.get("state"), dict) or len(state.get("param_groups", ())) != len(optimizer.param_groups):
-        return None
-    masters, states = masters_of(entries), dict(state["state"])
-    groups = []
+    layers, masters = layers_of(holder), masters_of(entries)
+    is_opaque = fsdp1 is None and not _is_usual(state, holder, layers, entries.by_identity.keys(), masters.keys())
+    attributes = attributes_of(layers, state if fsdp1 is None else list(holder.state.values()), is_opaque)
+    entries.add_value([f"{name}{names.FAMILY}/{family}" for family in sorted(families_of(holder))], "optimizer")
+    if is_opaque:
+        _check_whole(entries, name, holder, state, modules)
+        entries.add_value([name + ATTRIBUTES] if attributes.shared else [], attributes.shared)
+        return Optimizer(
+            name, optimizer, holder, state, [], _describe_rest(entries, name, state, describe), None, layers, True
+        )
+    states, groups = dict(state["state"]), []
+    own_groups, all_groups = groups_of(holder), groups_of(optimizer)
     for index, listed in enumerate(state["param_groups"]):
         if fsdp1 is None:
-            keys = dict(zip(map(id, holder.param_groups[index]["params"]), listed["params"], strict=True))
-            members = [(tensor, keys.get(id(tensor))) for tensor in optimizer.param_groups[index]["params"]]
+            keys = dict(zip(map(id, own_groups[index]["params"]), listed["params"], strict=True))
+            members = [(tensor, keys.get(id(tensor))) for tensor in all_groups[index]["params"]]
         else:
             members = [(fsdp1.state[key], key) for key in listed["params"]]
         group = []
@@ -153,18 +172,68 @@ def describe_optimizer(
                     "state, so its states have no name. Pass its module too, or declare it in Layout(masters=...)"
                 )
             parameter = Parameter(f"{name}/{held.name}", held, key, tensor, master, {})
-            for state_key, value in states.pop(key, {}).items():
+            first = len(entries.tensors)
+            for state_key, value in {**states.pop(key, {}), **attributes.states.get(id(tensor), {})}.items():
                 parameter.states[state_key] = _describe_state(entries, name, parameter, state_key, value, describe)
+            note_dim_orders(entries, entries.tensors[first:], master or held)
             group.append(parameter)
-        source = optimizer.param_groups[index] if zero else listed
+        source = all_groups[index] if zero else listed
         options = {option: value for option, value in source.items() if option not in NOT_OPTIONS}
         entries.add_value([parameter.name + names.OPTIONS for parameter in group], options)
         groups.append(group)
-    entries.add_value([name + names.KIND, f"{name}{names.FAMILY}/{family_of(holder)}"], "optimizer")
+    entries.add_value([name + names.KIND], "optimizer")
+    if attributes.shared:
+        entries.add_value([parameter.name + ATTRIBUTES for group in groups for parameter in group], attributes.shared)
     rest = {key: value for key, value in state.items() if key not in ("state", "param_groups")}
     rest |= {"state": states} if states else {}
-    extra = describe(f"{name}/{EXTRA}", rest) if rest else None
-    return Optimizer(name, optimizer, holder, state, groups, extra, fsdp1.module if fsdp1 else None)
+    extra = _describe_rest(entries, f"{name}/{EXTRA}", rest, describe) if rest else None
+    return Optimizer(name, optimizer, holder, state, groups, extra, fsdp1.module if fsdp1 else None, layers)
+
+
+def _is_usual(state: Any, optimizer: Any, layers: list[Any], held: Set[int], masters: Set[int]) -> bool:
+    """Tell whether a state dict has torch's form, so that its states can be named after their parameters."""
+    groups = groups_of(optimizer)
+    if not isinstance(state, Mapping) or not isinstance(state.get("state"), dict):
+        return False
+    if len(state.get("param_groups", ())) != len(groups):
+        return False
+    # A wrapper may keep master weights of its own, which have no names.
+    return len(layers) == 1 or all(id(p) in held or id(p) in masters for group in groups for p in group["params"])
+
+
+def _check_whole(entries: Entries, name: str, optimizer: Any, state: Any, modules: Sequence[Module]) -> None:
+    """Refuse a state dict with less in it than the optimizer holds. It may hold copies, so elements are counted."""
+    cores = cores_of(optimizer)
+    hidden = [p for core in cores for g in core.param_groups for p in g["params"] if id(p) not in entries.by_identity]
+    if hidden:
+        in_modules = {id(p) for module in modules for p in module.module.parameters()}
+        in_memory = {_memory_of(held.local) for held in entries.tensors}
+        hidden = [p for p in hidden if id(p) not in in_modules and _memory_of(unwrap(name, p)[0]) not in in_memory]
+    moments = _elements([getattr(core, "state", None) for core in cores])
+    if _elements(state) < moments + _elements(hidden):
+        raise CheckpointError(
+            f"{name} cannot be saved or loaded whole: the state_dict() of this {type(optimizer).__name__} has "
+            f"{_elements(state)} tensor elements, but it keeps {moments} in its states, and updates "
+            f"{_elements(hidden)} in tensors that are not in the state, such as master weights. Pass the model and "
+            "the torch optimizer inside it, and declare any masters in Layout(masters=...)"
+        )
+
+
+def _elements(value: Any) -> int:
+    """Count the elements of all tensors but scalars, which a state dict may hold as numbers."""
+    return sum(math.prod(tensor.size()) for tensor in tensors_in(value) if tensor.size())
+
+
+def _memory_of(local: torch.Tensor) -> int:
+    is_plain = type(local) in PLAIN_TYPES and local.layout is torch.strided
+    return local.untyped_storage().data_ptr() if is_plain else id(local)
+
+
+def _describe_rest(entries: Entries, name: str, value: Any, describe: Describe) -> "Node":
+    first = len(entries.tensors)
+    node = describe(name, value)
+    note_dim_orders(entries, entries.tensors[first:], None)
+    return node
 
 
 def _describe_state(
@@ -174,6 +243,8 @@ def _describe_state(
     like = parameter.master or parameter.held
     if key == names.MASTER and parameter.master is not None:
         raise CheckpointError(f"{name} is the name of both a master weight and one of the optimizer's own states")
+    if isinstance(value, torch.Tensor) and type(value) in PLAIN_TYPES and value.is_sparse:
+        value = sparse_parts(entries, name, value)
     if not isinstance(value, torch.Tensor):
         first = len(entries.tensors)
         node = describe(name, value)
@@ -204,7 +275,7 @@ def _describe_state(
 
 
 def _fsdp1_owner(optimizer: Any, modules: Sequence[Module]) -> Module | None:
-    first = next((id(p) for group in optimizer.param_groups for p in group["params"]), 0)
+    first = next((id(p) for group in groups_of(optimizer) for p in group["params"]), 0)
     return next((m for m in modules if m.is_fsdp1 and first in map(id, m.module.parameters())), None)
 
 

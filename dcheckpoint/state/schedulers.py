@@ -11,7 +11,8 @@ import torch
 from dcheckpoint import names, torch_private
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.state import values
-from dcheckpoint.state.optimizers import Optimizer, is_optimizer
+from dcheckpoint.state.optimizer_wrappers import groups_of, is_optimizer
+from dcheckpoint.state.optimizers import Optimizer
 from dcheckpoint.state.plain import is_plain, is_stateful
 
 if TYPE_CHECKING:
@@ -84,26 +85,50 @@ class Scheduler:
     groups: list[list[str]]
     """The names of the parameters in each of its optimizer's groups."""
     optimizer: Optimizer | None
+    inner: dict[Path, Any]
+    """The objects in its state dict, such as another scheduler, inner ones first. `state` has their state dicts."""
+
+
+def optimizer_of(scheduler: Any) -> Any:
+    """Find a scheduler's optimizer, also through a wrapper such as Accelerate's."""
+    inner = getattr(scheduler, "scheduler", None) if hasattr(type(scheduler), "step") else None
+    return getattr(scheduler, "optimizer", None) or getattr(inner, "optimizer", None)
+
+
+def _expanded(value: Any, path: Path, inner: dict[Path, Any]) -> Any:
+    """Copy a scheduler's state with each object in it replaced by its state dict, and note those in `inner`."""
+    if len(path) > values.MAX_DEPTH:
+        return value  # which is refused when it is encoded
+    if type(value) is dict:
+        return {key: _expanded(item, (*path, key), inner) for key, item in value.items()}
+    if type(value) is list:
+        return [_expanded(item, (*path, index), inner) for index, item in enumerate(value)]
+    if is_stateful(value) and not is_optimizer(value) and not isinstance(value, torch.nn.Module):
+        state = _expanded(value.state_dict(), path, inner)
+        inner[path] = value
+        return state
+    return value
 
 
 def is_scheduler(obj: Any) -> bool:
     """Other libraries' schedulers, such as timm's, are not subclasses of torch's."""
     return isinstance(obj, torch.optim.lr_scheduler.LRScheduler) or (
         is_stateful(obj)
-        and is_optimizer(getattr(obj, "optimizer", None))
+        and is_optimizer(optimizer_of(obj))
         and isinstance(state := obj.state_dict(), MutableMapping)
         and is_plain(state, type(obj).__name__, 1)
     )
 
 
 def describe_scheduler(walker: "Walker", name: str, scheduler: Any) -> Scheduler:
-    entries, state = walker.entries, scheduler.state_dict()
-    optimizer = next((node for node in walker.optimizers if node.optimizer is scheduler.optimizer), None)
-    if optimizer is not None:
+    entries, stepped, inner = walker.entries, optimizer_of(scheduler), dict[Path, Any]()
+    state = _expanded(scheduler.state_dict(), (), inner)
+    optimizer = next((n for n in walker.optimizers if any(stepped is each for each in (n.optimizer, *n.layers))), None)
+    if optimizer is not None and not optimizer.is_opaque:
         groups = [[parameter.held.name for parameter in group] for group in optimizer.groups]
     else:
         known = entries.by_identity
-        groups = [[known[id(p)].name for p in g["params"] if id(p) in known] for g in scheduler.optimizer.param_groups]
+        groups = [[known[id(p)].name for p in g["params"] if id(p) in known] for g in groups_of(stepped)]
     for group, schedule in zip(groups, schedules(state, len(groups)), strict=True):
         entries.add_value([f"{name}/{parameter}{names.SCHEDULE}" for parameter in group], tuple(schedule))
     # The schedulers of a Parts share a name, so they may differ only in what their notes hold.
@@ -113,4 +138,4 @@ def describe_scheduler(walker: "Walker", name: str, scheduler: Any) -> Scheduler
         entries.add_value([name], state)
     elif without(first, listed) != without(state, paths):
         raise CheckpointError(f"the schedulers under {name} are not in step. Put them in a list, not in Parts")
-    return Scheduler(name, scheduler, state, groups, optimizer)
+    return Scheduler(name, scheduler, state, groups, optimizer, inner)

@@ -318,8 +318,8 @@ def test_an_optimizer_and_its_state_dict_are_not_mistaken_for_each_other(tmp_pat
     dc.save(raw(saved), tmp_path / "dict")
     with pytest.raises(dc.CheckpointError, match="Put the optimizer and its model in the state"):
         dc.load(raw(live), tmp_path / "object", strict=False)
-    with pytest.raises(dc.CheckpointError, match=r"Put optimizer.state_dict\(\) in its place"):
-        dc.load(live, tmp_path / "dict", strict=False)
+    dc.load(filled := train(paired(network(2))), tmp_path / "dict")
+    assert_same(filled, saved)
     dc.load(raw(live), tmp_path / "object", ignore="optimizer")
     dc.load(live, tmp_path / "dict", ignore="optimizer")
     dc.load(loaded := raw(live), tmp_path / "dict")
