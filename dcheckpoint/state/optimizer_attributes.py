@@ -53,7 +53,10 @@ def attributes_of(layers: Sequence[Any], state: Any, is_opaque: bool) -> Attribu
         for attribute, value in vars(layer).items():
             if attribute in _IN_STATE_DICT or (attribute == "state" and len(layers) == 1):
                 continue
-            is_saved = any(is_opaque or id(tensor) in known for tensor in tensors_in(value))
+            # States share the tensors of a lookup by name, such as bitsandbytes' code books, only until a load.
+            is_lookup = attribute != "state" and isinstance(value, dict) and set(map(type, value)) == {str}
+            elsewhere = parameters if is_lookup else known
+            is_saved = any(is_opaque or id(tensor) in elsewhere for tensor in tensors_in(value))
             if isinstance(value, torch.Generator):
                 found.shared[kind.__name__, attribute] = value.get_state()
             elif is_saved or (_is_torchs(kind) and attribute != "state"):
