@@ -1,7 +1,9 @@
 """Every use of a private torch name. tests/test_torch_private.py holds each to what is assumed here."""
 
+import contextlib
 import copy
 import datetime
+import functools
 import os
 import sys
 import weakref
@@ -92,6 +94,38 @@ def has_load_hooks(module: nn.Module) -> bool:
     hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
     homes = (getattr(getattr(hook, "hook", hook), "__module__", None) or "" for hook in hooks)
     return any(not home.startswith("torch.distributed.") for home in homes)
+
+
+def may_upgrade(module: nn.Module) -> bool:
+    """Whether the module has code of its own that sees a state dict before it is loaded."""
+    own_way = type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+    return own_way or (bool(module._load_state_dict_pre_hooks) and has_load_hooks(module))
+
+
+class _HooksDone(BaseException):
+    """Ends `_load_from_state_dict` where it would start to copy."""
+
+
+def after_load_hooks(module: nn.Module, state: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """`state`, of no known version, as the module's own code leaves it for torch to copy. A stand-in runs that code."""
+
+    def stop(*_: Any) -> None:
+        raise _HooksDone
+
+    stand_in = object.__new__(type(module))
+    vars(stand_in).update({k: copy.copy(v) if isinstance(v, dict | set) else v for k, v in vars(module).items()})
+    for own in (vars(stand_in)["_parameters"], vars(stand_in)["_buffers"]):
+        own.update({key: tensor.detach().clone() for key, tensor in own.items() if tensor is not None})
+    hooks: Any = stand_in._load_state_dict_pre_hooks
+    for key, hook in list(hooks.items()):
+        if (getattr(getattr(hook, "hook", hook), "__module__", None) or "").startswith("torch.distributed."):
+            del hooks[key]
+        elif getattr(hook, "with_module", False):
+            hooks[key] = functools.partial(hook.hook, stand_in)
+    hooks[-1] = stop
+    with contextlib.suppress(_HooksDone):
+        stand_in._load_from_state_dict(state, prefix, {}, True, [], [], [])
+    return state
 
 
 def has_optimizer_load_hooks(optimizer: torch.optim.Optimizer) -> bool:

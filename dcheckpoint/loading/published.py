@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 
 from dcheckpoint import torch_private
 from dcheckpoint.formats.catalog import Catalog
+from dcheckpoint.loading.upgrades import upgraded
 from dcheckpoint.state import nodes
 from dcheckpoint.weights.experts import fused
 from dcheckpoint.weights.renamed import renamed
@@ -16,8 +17,29 @@ _OLD_NORM = re.compile(r"(?<=LayerNorm\.)(gamma|beta)$")
 
 def fitted(catalog: Catalog, modules: Sequence[nodes.Module], live: Collection[str]) -> Catalog:
     """The catalog under the names that the `live` tensors have, where it is plain what those stand for."""
-    if all(name in catalog.tensors for name in live):
+    if not all(name in catalog.tensors for name in live):
+        catalog = _respelled(_under_its_module(catalog, modules, live), modules, live)
+    for node in modules:
+        catalog = upgraded(catalog, node)
+    return catalog
+
+
+def _under_its_module(catalog: Catalog, modules: Sequence[nodes.Module], live: Collection[str]) -> Catalog:
+    """Move a state dict that was saved as the whole state below the one module that has nothing stored."""
+    tops = {node.name + "/" for node in modules}
+    lacking = [top for top in tops if not any(name.startswith(top) for name in catalog.tensors)]
+    if len(lacking) != 1:
         return catalog
+
+    def moved(name: str) -> str:
+        is_weight = name in catalog.tensors and "/" not in name and name not in live
+        return lacking[0] + name if is_weight or name.partition("/")[0].endswith(torch_private.EXTRA_STATE) else name
+
+    below = unwrapped(renamed(catalog, moved), lacking[0], live)
+    return below if any(name in live and name.startswith(lacking[0]) for name in below.tensors) else catalog
+
+
+def _respelled(catalog: Catalog, modules: Sequence[nodes.Module], live: Collection[str]) -> Catalog:
     for node in modules:
         catalog = unwrapped(catalog, node.name + "/", live)
     catalog = fused(catalog, live)
