@@ -78,6 +78,10 @@ class Tensors(msgspec.Struct, frozen=True, omit_defaults=True):
     placements: tuple[int | None, ...] | None = None
     parting: Parting | None = None
     patterns: _Patterns = []
+    drifted: bool = False
+    """Whether the versions are a DTensor's `Replicate` copies, of which the lowest rank's can stand for all."""
+    seating: int | None = None
+    """A digest of each holder's place on the mesh and in the splits. None if that was not recorded."""
 
 
 class Values(msgspec.Struct, frozen=True, omit_defaults=True):

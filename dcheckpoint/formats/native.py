@@ -21,6 +21,10 @@ from dcheckpoint.storage import Store
 FORMAT = "native"
 
 
+class Drifted(Versions):
+    """The versions of a DTensor whose `Replicate` copies differed. The lowest rank's can stand for all."""
+
+
 class _Folder:
     """Finds the files that hold a box, and makes an object only for those that are asked for."""
 
@@ -58,6 +62,7 @@ class _Tensor(Boxed):
         self._folder, self._group, self._name, self._number = folder, group, name, number
         self.shape = folder.manifest.tilings[group.tiling].shape
         self.dtype, self.role, self.placements = dtypes.BY_NAME[group.dtype], group.role, group.placements
+        self.seating = group.seating
 
     def parting(self) -> Parting | None:
         return self._group.parting
@@ -128,6 +133,11 @@ class _Version(_Tensor):
         return found
 
 
+def seating(tensor: StoredTensor | None) -> int | None:
+    """Give the digest of the mesh and the splits that a tensor was saved with, if that was recorded."""
+    return tensor.seating if isinstance(tensor, _Tensor) else None
+
+
 def _bounds(boxes: Sequence[Box]) -> Shape:
     return tuple(max(ends) for ends in zip(*([s.stop for s in box.slices] for box in boxes), strict=False))
 
@@ -177,7 +187,8 @@ def catalog_of(store: Store, manifest: Manifest) -> Catalog:
         tensors[name] = (_Lowest if group.differs else _Tensor)(folder, group, name, number)
         if group.owners is not None:
             of: Callable[[int], StoredTensor] = partial(_Version, folder, group, name, number)
-            versions[name] = Versions(manifest.rank_lists[group.owners], of if group.differs else None)
+            kind = Drifted if group.drifted else Versions
+            versions[name] = kind(manifest.rank_lists[group.owners], of if group.differs else None)
     for alias, name in manifest.aliases.items():
         tensors[alias] = tensors[name]
         if name in versions:

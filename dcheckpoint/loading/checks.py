@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import filterfalse
 
 import msgspec
@@ -11,10 +12,13 @@ from dcheckpoint import names
 from dcheckpoint.errors import CheckpointError, MismatchError, nearest, some
 from dcheckpoint.formats import native
 from dcheckpoint.formats.catalog import Catalog, StoredTensor
+from dcheckpoint.loading.overlaps import check_states, overlap, resizable_names
 from dcheckpoint.loading.published import stale
+from dcheckpoint.loading.slips import at_stake, patterns_of
 from dcheckpoint.loading.wanted import Target, Twin, Wanted
 from dcheckpoint.memory import as_bytes
 from dcheckpoint.ranks import Operation
+from dcheckpoint.ranks.unmatched import Usage, name_unmatched, naming, unmatched_everywhere, usage_of
 from dcheckpoint.reading import read_box
 from dcheckpoint.sharding.box import Shape, slabs
 from dcheckpoint.sharding.cut import Cut, Placed, place
@@ -62,21 +66,40 @@ class Fitted:
     """For each target."""
 
 
-def fit(operation: Operation, wanted: Wanted, live: Live, source: str, strict: bool) -> Fitted:
-    """Where each target lies in its stored tensor. Anything that does not fit is an error on every rank."""
+def fit(operation: Operation, wanted: Wanted, live: Live, source: str, strict: bool, empty: Collection[str]) -> Fitted:
+    """Where each target lies in its stored tensor. Anything that does not fit is an error on every rank.
+
+    `empty` names the live tensors that had no values before the load.
+    """
     cuts = [wanted.cuts.of(target.held) for target in wanted.targets]
     claims, lists, members = claims_of(wanted, live, cuts, source)
-    types = (Claims, list[str], Fit)
-    reply = operation.ask_pooled(claims, lists, lambda each, pooled: judge(each, pooled, strict), types)
+    patterns = patterns_of(wanted, live)
+
+    def decide(messages: list[tuple[Claims, Usage]], pooled: dict[int, list[str]]) -> list[tuple[Fit, list[str]]]:
+        unmatched = unmatched_everywhere([usage for _, usage in messages], pooled)
+        with naming(unmatched):
+            return [(own, unmatched) for own in judge([claims for claims, _ in messages], pooled, strict)]
+
+    types = (tuple[Claims, Usage], list[str], tuple[Fit, list[str]])
+    reply, unmatched = operation.ask_pooled((claims, usage_of(patterns, lists)), lists, decide, types)
+    name_unmatched(operation, unmatched, patterns, partial(at_stake, wanted, live), MismatchError)
     known: dict[int, Placed] = {}
     placed = [known.get(id(cut)) or known.setdefault(id(cut), Placed(cut.shape, cut.pieces)) for cut in cuts]
     for splitting, selection, where in reply.placed:
         for position in selection.of(list(range(len(members[splitting])))):
             for index in members[splitting][position]:
                 placed[index] = where
-    for target, cut, where in zip(wanted.targets, cuts, placed, strict=True):
+    resizable, resized = resizable_names(wanted, live), []
+    for index, (target, cut, where) in enumerate(zip(wanted.targets, cuts, placed, strict=True)):
         if where.shape != target.stored.shape and not _is_padding(target.stored, cut, where.shape):
-            raise _other_shape(target, where.shape, wanted.stored.catalog)
+            if resizable.isdisjoint((target.held.name, target.placed_as)):
+                with naming(unmatched):
+                    raise _other_shape(target, where.shape, wanted.stored.catalog)
+            placed[index] = overlap(target, cut, where, empty)
+            resized.append(target)
+            wanted.notes.append(f"resized {target.name} from {list(target.stored.shape)} to {list(where.shape)}")
+    if resized:
+        check_states(wanted.targets, resized, live)
     by_target = (
         {id(target): where for target, where in zip(wanted.targets, placed, strict=True)} if wanted.twins else {}
     )
@@ -201,6 +224,7 @@ def _other_shape(target: Target, shape: Shape, catalog: Catalog) -> MismatchErro
     close = close or nearest(target.name, [name for name in catalog.tensors if name != target.name])
     hint = ", ".join(f"{name} {list(catalog.tensors[name].shape)}" for name in close)
     remedy = "" if target.held.is_sharded else " If it is a shard, describe it with a Layout."
+    remedy += " If it has grown or shrunk, pass resize=[patterns]."
     return MismatchError(
         f"{target.name} has the shape {list(target.stored.shape)} in the checkpoint, but {list(shape)} here.{remedy}"
         + (f" The nearest names are {hint}" if hint else "")

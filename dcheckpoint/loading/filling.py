@@ -26,7 +26,7 @@ class Reads:
     requests: list[Request]
     runs: list[Run]
     padded: list[torch.Tensor]
-    """Tensors that hold more than their pieces."""
+    """Tensors, or parts of them, to be zeroed since they hold more than their pieces."""
 
 
 def plan_reads(targets: Sequence[Target], placed: Sequence[Placed]) -> Reads:
@@ -38,7 +38,9 @@ def plan_reads(targets: Sequence[Target], placed: Sequence[Placed]) -> Reads:
             requests.append(_request(target, Request(target.stored, pieces[0].box, local)))
         else:
             requests += [_request(target, Request(target.stored, p.box, view_piece(local, p))) for p in pieces]
-            if sum(piece.box.numel for piece in pieces) < local.numel():
+            if target.padding is not None:
+                padded += [view_piece(local, piece) for piece in target.padding]
+            elif sum(piece.box.numel for piece in pieces) < local.numel():
                 padded.append(local)
     return Reads(requests, plan_runs(requests), padded)
 

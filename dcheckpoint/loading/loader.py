@@ -17,11 +17,12 @@ from dcheckpoint.loading.filling import fill, plan_reads
 from dcheckpoint.loading.matching import match_state
 from dcheckpoint.loading.placing import DeviceMap, Placing
 from dcheckpoint.loading.published import fitted
+from dcheckpoint.loading.seating import is_reseated
 from dcheckpoint.loading.state_dicts import as_state_dicts
 from dcheckpoint.loading.stored import Stored
 from dcheckpoint.loading.undo import Undo, live_tensors, worth_a_backup
 from dcheckpoint.loading.wanted import Wanted
-from dcheckpoint.ranks import Ranks
+from dcheckpoint.ranks import Operation, Ranks
 from dcheckpoint.reading.holding import OpenFiles
 from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.state.entries import Namer
@@ -62,6 +63,7 @@ def load(
     strict: bool = True,
     cast: bool = False,
     ignore: str | Iterable[str] | None = None,
+    resize: str | Iterable[str] | None = None,
     replicas: Literal["own", "lowest"] | None = None,
     device_map: DeviceMap | None = None,
     progress: Callable[[int, int], object] | None = None,
@@ -74,6 +76,8 @@ def load(
     the data is an error too, but may leave tensors partly loaded.
 
     `ignore` has globs for entries to leave alone, on both sides. `cast` allows casts that lose precision.
+    `resize` has globs for tensors that may differ in shape, such as a grown vocabulary: the overlap is loaded,
+    new elements keep their live values, and their optimizer states start at zero.
     `replicas="lowest"` takes the lowest rank's version of parameters that differed between the saving ranks.
     `device_map` maps module names to devices. `progress` is called with this rank's bytes, done and in all.
     """
@@ -84,6 +88,7 @@ def load(
         strict=strict,
         cast=cast,
         ignore=ignore,
+        resize=resize,
         replicas=replicas,
         device_map=device_map,
         progress=progress,
@@ -108,6 +113,7 @@ class Attempts:
     strict: bool = True
     cast: bool = False
     ignore: str | Iterable[str] | None = None
+    resize: str | Iterable[str] | None = None
     replicas: Literal["own", "lowest"] | None = None
     device_map: DeviceMap | None = None
     progress: Callable[[int, int], object] | None = None
@@ -128,15 +134,16 @@ class Attempts:
             if self.replicas not in (None, "own", "lowest"):
                 raise CheckpointError(f"replicas must be 'own' or 'lowest', not {self.replicas!r}")
             # An iterator would serve the first attempt alone.
-            self.ignore = [self.ignore] if isinstance(self.ignore, str) else list(self.ignore or ())
+            self.ignore, self.resize = _listed(self.ignore), _listed(self.resize)
             placing = Placing(self.device_map)
             catalog, label = self._open(source, ranks)
             open_files.hold_if_few(catalog, ranks.size)
             with uncollected():
                 live = walk(self.state, Namer(self.layout), operation.pause)
                 tensors = live_tensors(live)
-                wanted = self._match(live, catalog, ranks, self.ignore, placing)
-                found = fit(operation, wanted, live, label, self.strict)
+                empty = {name for name, local in tensors if local.is_meta} if self.resize else set()
+                wanted = self._match(operation, live, catalog, placing)
+                found = fit(operation, wanted, live, label, self.strict, empty)
                 reads = plan_reads(wanted.targets, found.placed)
             open_files.hold(run.file for run in reads.runs)
             self._undo.check(tensors, wanted)
@@ -163,11 +170,23 @@ class Attempts:
             catalog = checkpoints.open(store).catalog
         return catalog, f"the checkpoint {catalog.identity}" if catalog.identity else store.url
 
-    def _match(self, live: Live, catalog: Catalog, ranks: Ranks, ignore: list[str], placing: Placing) -> Wanted:
+    def _match(self, operation: Operation, live: Live, catalog: Catalog, placing: Placing) -> Wanted:
         catalog = as_state_dicts(catalog, live.root)
         weights = {t.name for t in live.entries.tensors if t.role not in MOMENTS and t.role is not Role.STATE}
-        stored = Stored(fitted(catalog, live.modules, weights), ranks.rank, ranks.size, self.replicas == "lowest")
-        wanted = match_state(live, stored, ignore, self.cast, placing)
+        ranks, reseated = operation.ranks, is_reseated(operation, live, catalog)
+        stored = Stored(
+            fitted(catalog, live.modules, weights),
+            ranks.rank,
+            ranks.size,
+            self.replicas == "lowest",
+            reseated,
+            _listed(self.resize),
+        )
+        wanted = match_state(live, stored, _listed(self.ignore), self.cast, placing)
         # This rank answers for these under their fitted names. A stage with no experts, say, has the stored ones.
         wanted.taken |= catalog.tensors.keys() - stored.catalog.tensors.keys()
         return wanted
+
+
+def _listed(patterns: str | Iterable[str] | None) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())

@@ -1,4 +1,4 @@
-"""A `PerRank` at another world size, whose function makes this rank's state from the saved ranks'."""
+"""A `PerRank` after a resize, whose function makes this rank's state from the saved ranks'."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -17,10 +17,10 @@ from dcheckpoint.state import nodes
 from dcheckpoint.state.tensors import Held
 
 
-def resize(wanted: Wanted, node: nodes.Node, choose: Callable[[list[Any]], Any]) -> Any:
-    """What will be in the node's place. Every saved rank's state is read at once."""
+def resize(wanted: Wanted, node: nodes.Node, choose: Callable[[list[Any]], Any], ranks: Sequence[int]) -> Any:
+    """What will be in the node's place. The states of the saved `ranks` are read at once."""
     states = []
-    for rank in range(wanted.stored.catalog.world_size):
+    for rank in ranks:
         own = Wanted(wanted.stored.seen_by(rank), (), False, None)
         states.append(_saved(own, node))
         read([Request(t.stored, Box.whole(t.stored.shape), t.held.local) for t in own.targets])

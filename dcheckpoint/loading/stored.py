@@ -1,30 +1,58 @@
 """A catalog as one rank sees it: which version of each entry is its own, and what lies below each name."""
 
 import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dcheckpoint import names
 from dcheckpoint.errors import MismatchError
 from dcheckpoint.formats.catalog import Catalog, StoredTensor, StoredValue
+from dcheckpoint.formats.native import Drifted
 from dcheckpoint.state.roles import MOMENTS, PARAMETERS, Role
 from dcheckpoint.weights.checkpoint import diverged
 
 Entry = TypeVar("Entry", StoredTensor, StoredValue)
 
 
+@dataclass(frozen=True)
+class Owner:
+    """The saved rank whose state a `PerRank` gets. None stands for the loading rank's own number."""
+
+    rank: int | None
+
+
 class Stored:
-    def __init__(self, catalog: Catalog, rank: int, size: int, lowest: bool) -> None:
-        self.catalog, self.rank, self.size, self.lowest = catalog, rank, size, lowest
-        self.resized = size != catalog.world_size
-        self.per_rank = False
-        """Whether the entries now being asked for are below a `PerRank`."""
+    def __init__(
+        self, catalog: Catalog, rank: int, size: int, lowest: bool, reseated: bool = False, resize: Sequence[str] = ()
+    ) -> None:
+        self.catalog, self._rank, self.size, self.lowest = catalog, rank, size, lowest
+        self.reseated = reseated
+        """Whether the meshes or the splits are not the saved ones, although the world size is."""
+        self.resize = resize
+        """Globs for the entries that may be loaded into tensors of another shape."""
+        self.per_rank: Any = False
+        """An `Owner` while the entries being asked for are below a `PerRank`, and otherwise False."""
         self.from_lowest: list[str] = []
+
+    @property
+    def rank(self) -> int:
+        """The saved rank whose versions are this rank's, unless `resized`."""
+        return self.per_rank.rank if self._has_owner else self._rank
+
+    @property
+    def resized(self) -> bool:
+        return self.size != self.catalog.world_size and not self._has_owner
+
+    @property
+    def _has_owner(self) -> bool:
+        return bool(self.per_rank) and self.per_rank.rank is not None
 
     def seen_by(self, rank: int) -> "Stored":
         """The catalog as it is to one of the ranks that saved it."""
         other = copy.copy(self)
-        other.rank, other.size, other.resized, other.per_rank = rank, self.catalog.world_size, False, True
+        other.per_rank = Owner(rank)
         return other
 
     def tensor(self, name: str) -> StoredTensor | None:
@@ -36,19 +64,24 @@ class Stored:
         return self._version(name, found, Role.LOOSE) if found and name in self.catalog.versions else found
 
     def differs(self, name: str) -> bool:
+        """Whether the saving ranks had versions of an entry of which none can stand for the others."""
         versions = self.catalog.versions.get(name)
-        return versions is not None and versions.of is not None
+        return versions is not None and versions.of is not None and not isinstance(versions, Drifted)
 
     def _version(self, name: str, lowest: Entry, role: Role) -> Entry:
         versions = self.catalog.versions[name]
         if versions.of is None:
             return lowest
-        if role in PARAMETERS and not (self.per_rank or self.lowest):
+        drifted = isinstance(versions, Drifted)
+        if role in PARAMETERS and not (self.per_rank or self.lowest or drifted):
             raise diverged(name)
         follows_parameters = self.lowest and not self.per_rank and role in PARAMETERS | MOMENTS | {Role.STATE}
-        if not self.resized and versions.owners[self.rank] >= 0 and not follows_parameters:
-            return versions.of(versions.owners[self.rank])  # type: ignore[return-value]
-        if not self.lowest and role is not Role.BUFFER:
+        if not (self.resized or follows_parameters or (drifted and self.reseated and not self._has_owner)):
+            if versions.owners[self.rank] >= 0:
+                return versions.of(versions.owners[self.rank])  # type: ignore[return-value]
+            if drifted:
+                return lowest  # this rank's shard is empty
+        if not (self.lowest or drifted) and role is not Role.BUFFER:
             raise self.ambiguous(name)
         self.from_lowest.append(name)
         return lowest
@@ -76,7 +109,7 @@ class Stored:
     def is_mine(self, name: str) -> bool:
         """Whether this rank gets the entry at `name` although its live state does not ask for it."""
         versions = self.catalog.versions.get(name)
-        if versions is None:
+        if versions is None or isinstance(versions, Drifted):
             return name in self.catalog.tensors or name in self.catalog.values
         if self.resized:
             return self.size == 1 or -1 not in versions.owners

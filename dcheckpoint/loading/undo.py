@@ -15,8 +15,9 @@ from typing import Any
 import torch
 
 from dcheckpoint.errors import CheckpointError, some
-from dcheckpoint.loading.wanted import Wanted
+from dcheckpoint.loading.wanted import Target, Wanted
 from dcheckpoint.memory import wait_for
+from dcheckpoint.sharding.box import Shape
 from dcheckpoint.sizes import MIB
 from dcheckpoint.state.optimizers import masters_of
 from dcheckpoint.state.tensors import unwrap
@@ -41,6 +42,8 @@ class Undo:
     def __init__(self) -> None:
         # The references are weak since a `state_dict` may give copies, and writing into those changed nothing.
         self._dirty: weakref.WeakValueDictionary[tuple[Any, ...], torch.UntypedStorage] = weakref.WeakValueDictionary()
+        self._reach: dict[tuple[Any, ...], Shape] = {}
+        """For a dirty tensor, the shape of the stored one that was written into it."""
         self._failed = self._handed_over = False
 
     def free_memory(self) -> None:
@@ -54,7 +57,7 @@ class Undo:
             raise _refusal("a load failed while objects were taking their states, which cannot be undone", wanted)
         if not self._dirty:
             return
-        written = [target.held.local for target in wanted.targets] + wanted.copied
+        written = [target.held.local for target in wanted.targets if self._covers(target)] + wanted.copied
         left = set(self._dirty) - set(map(_memory_of, written))
         unwritten = dict.fromkeys(name for name, local in tensors if _is_dense(local) and _memory_of(local) in left)
         missing = set(wanted.missing)
@@ -62,6 +65,11 @@ class Undo:
         if names:
             cause = f"a load that failed may have overwritten {some(names)}, which this checkpoint does not set"
             raise _refusal(f"{cause}, and there is no backup of what they held", wanted)
+
+    def _covers(self, target: Target) -> bool:
+        """Whether a target is written wherever a failed load wrote, which a resized one may not be."""
+        reach = () if target.padding is None else self._reach.get(_memory_of(target.held.local), ())
+        return all(now >= before for now, before in zip(target.stored.shape, reach, strict=False))
 
     @contextlib.contextmanager
     def filling(self, wanted: Wanted, backed_up: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -74,9 +82,11 @@ class Undo:
         except Exception:
             self._failed = True
             restored = set(map(id, backed_up))
-            for local in (target.held.local for target in wanted.targets):
+            for target in wanted.targets:
+                local = target.held.local
                 if local.numel() and id(local) not in restored:
                     self._dirty[_memory_of(local)] = local.untyped_storage()
+                    self._reach[_memory_of(local)] = target.stored.shape
             with torch.inference_mode():
                 for view, backup in backups:
                     view.copy_(backup)

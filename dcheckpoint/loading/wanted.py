@@ -11,6 +11,7 @@ from dcheckpoint.errors import MismatchError
 from dcheckpoint.formats.catalog import StoredTensor
 from dcheckpoint.loading.stored import Stored
 from dcheckpoint.sharding.box import Shape, strides_of
+from dcheckpoint.sharding.cut import Piece
 from dcheckpoint.sharding.placements import mesh_cut
 from dcheckpoint.state.roles import Role
 from dcheckpoint.state.tensors import Cuts, Held, OnMesh, check_usable, refusal, sharding_of
@@ -24,6 +25,8 @@ class Target(msgspec.Struct):
     held: Held
     placed_as: str
     """The name under which other ranks hold the other parts of its splits."""
+    padding: tuple[Piece, ...] | None = None
+    """For a resized tensor whose new elements keep their values, what is zeroed. Otherwise all is that is not read."""
 
 
 class Twin(msgspec.Struct):
@@ -38,6 +41,8 @@ class Wanted:
     def __init__(self, stored: Stored, ignore: Sequence[str], cast: bool, mesh: Any) -> None:
         self.stored, self._cast, self._mesh = stored, cast, mesh
         self.ignores, self.ignored = bool(ignore), names.Globs(ignore)
+        self.resized = names.Globs(stored.resize)
+        """Tests for the names of tensors that may differ in shape from the stored ones."""
         self.cuts = Cuts()
         self.targets: list[Target] = []
         self.of_objects: list[Target] = []

@@ -14,6 +14,7 @@ from dcheckpoint.saving.plan import Bundle, Description, Share
 from dcheckpoint.sharding.box import Box, Shape, is_dense, strides_of
 from dcheckpoint.sharding.cut import Cut, Piece
 from dcheckpoint.sharding.kin import digest_of
+from dcheckpoint.sharding.layout import Layout
 from dcheckpoint.state.roles import Role
 from dcheckpoint.state.tensors import Cuts, Held, check_usable, dtype_name, refusal
 
@@ -28,9 +29,11 @@ class Signature:
     ties: dict[int, str]
     devices: set[torch.device] = field(compare=False)
     """Those other than the CPU that hold some tensor."""
+    layout: Layout = field(compare=False)
+    """It named the tensors, and knows which of its patterns matched."""
 
 
-def signature_of(tensors: Sequence[Held]) -> Signature:
+def signature_of(tensors: Sequence[Held], layout: Layout | None = None) -> Signature:
     """Also refuses tensors that have no memory to read, which can come about at any time."""
     addresses, described, devices = [], [], set()
     for held in tensors:
@@ -45,7 +48,8 @@ def signature_of(tensors: Sequence[Held]) -> Signature:
         described.append((held.name, held.role, local.shape, local.dtype, held.specs, held.frame, held.per_rank))
         if not local.is_cpu:
             devices.add(local.device)
-    return Signature(described, _ties(tensors, addresses) if len(set(addresses)) < len(addresses) else {}, devices)
+    ties = _ties(tensors, addresses) if len(set(addresses)) < len(addresses) else {}
+    return Signature(described, ties, devices, layout or Layout())
 
 
 def _check_memory(held: Held) -> None:

@@ -1,7 +1,7 @@
 """Who writes what. Pure functions from the ranks' descriptions to plans, which run on the first rank."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -9,7 +9,7 @@ from dcheckpoint import dtypes
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.formats.manifest import Tensors
 from dcheckpoint.sharding.box import Box, Shape
-from dcheckpoint.sharding.cut import Cut, Piece, chunk_sizes, place
+from dcheckpoint.sharding.cut import Cut, Piece, Placed, chunk_sizes, padding_of, place, seating_of
 from dcheckpoint.sharding.kin import Selection, Selector, kin_of
 from dcheckpoint.sharding.parting import Parting, parting_of
 from dcheckpoint.sharding.tiling import Tiling, tile
@@ -66,6 +66,7 @@ class Family:
     """Who holds each cell of the tiling, the lowest rank first."""
     ranks: list[int]
     parting: Parting | None
+    seating: int
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Survey:
     """For each rank, what it has to hash at each save."""
     replicas: list[tuple[int, list[tuple[int, int]]]] = field(default_factory=list)
     """A family's index, and the ranks and indices of the checks that have to agree."""
+    padding: list[list[Share]] = field(default_factory=list)
+    """For each rank, what lies beyond the size of a `Split`, and should be zeros."""
 
     def share(self, holding: _Holding, family: Family, chosen: "_Chosen", first: int = 0, step: int = 1) -> Share:
         rank, bundle, piece = holding
@@ -98,7 +101,7 @@ class _Chosen(dict[int, Selection]):
 
 def survey(descriptions: Sequence[Description], lists: Mapping[int, Sequence[str]]) -> Survey:
     """Fit the ranks' tensors together. Gaps and overlaps are refused."""
-    found = Survey(descriptions, Selector(lists), checks=[[] for _ in descriptions])
+    found = Survey(descriptions, Selector(lists), checks=[[] for _ in descriptions], padding=[[] for _ in descriptions])
     for kin in kin_of([[bundle.names for bundle in d.bundles] for d in descriptions], lists):
         bundles = [descriptions[rank].bundles[index] for rank, index in kin.holders]
         cuts = [descriptions[rank].cuts[bundle.cut] for (rank, _), bundle in zip(kin.holders, bundles, strict=True)]
@@ -107,15 +110,18 @@ def survey(descriptions: Sequence[Description], lists: Mapping[int, Sequence[str
             found.aliases.update(dict.fromkeys(kin.names, target))
             continue
         try:
-            tiling, cells = _fit(kin.holders, bundles, cuts)
+            tiling, cells, placed = _fit(kin.holders, bundles, cuts)
         except CheckpointError as error:
             raise CheckpointError(f"{kin.names[0]} cannot be saved: {error}. Check the ranks' layouts") from None
         ranks = [rank for rank, _ in kin.holders]
-        family = Family(kin.names, bundles[0], cuts[0].placements, tiling, cells, ranks, parting_of(cuts))
-        meshes = {holder: 0 if cut.splits else cut.mesh for holder, cut in zip(kin.holders, cuts, strict=True)}
+        seating = seating_of((rank, cut.seat) for rank, cut in zip(ranks, cuts, strict=True))
+        family = Family(kin.names, bundles[0], cuts[0].placements, tiling, cells, ranks, parting_of(cuts), seating)
         chosen = _Chosen(found.selector, kin.names)
+        for (rank, index), cut, own in zip(kin.holders, cuts, placed, strict=False):
+            for piece in padding_of(cut, own.pieces) if cut.splits else ():
+                found.padding[rank].append(found.share((rank, index, piece), family, chosen))
         for cell in cells:
-            if len(cell) > 1 and not _is_trusted(cell, meshes):
+            if len(cell) > 1:
                 positions = []
                 for holding in cell:
                     positions.append((holding[0], len(found.checks[holding[0]])))
@@ -129,16 +135,13 @@ def survey(descriptions: Sequence[Description], lists: Mapping[int, Sequence[str
     return found
 
 
-def _is_trusted(cell: list[_Holding], meshes: dict[tuple[int, int], int]) -> bool:
-    """Whether the holders are replicas by one DTensor's `Replicate`."""
-    mesh = meshes[cell[0][:2]]
-    return mesh != 0 and len({rank for rank, index, _ in cell if meshes[rank, index] == mesh}) == len(cell)
-
-
-def _fit(holders: list[tuple[int, int]], bundles: list[Bundle], cuts: list[Cut]) -> tuple[Tiling, list[list[_Holding]]]:
+def _fit(
+    holders: list[tuple[int, int]], bundles: list[Bundle], cuts: list[Cut]
+) -> tuple[Tiling, list[list[_Holding]], list[Placed]]:
+    """Give the tiling, the holders of each cell and, unless all hold it whole, where each holder's part lies."""
     if all(cut.is_whole for cut in cuts):  # even in different shapes, which makes them different versions
         whole = [(rank, index, cut.pieces[0]) for (rank, index), cut in zip(holders, cuts, strict=True)]
-        return tile(cuts[0].shape, [whole[0][2].box])[0], [whole]
+        return tile(cuts[0].shape, [whole[0][2].box])[0], [whole], []
     placed = place(cuts)
     cells: dict[Box, list[_Holding]] = {}
     for (rank, index), bundle, own in zip(holders, bundles, placed, strict=True):
@@ -151,7 +154,7 @@ def _fit(holders: list[tuple[int, int]], bundles: list[Bundle], cuts: list[Cut])
             if 0 not in piece.box.shape:
                 cells.setdefault(piece.box, []).append((rank, index, piece))
     tiling, order = tile(placed[0].shape, cells)
-    return tiling, [cells[box] for box in order]
+    return tiling, [cells[box] for box in order], placed
 
 
 def suspects(found: Survey, digests: Sequence[Sequence[int]]) -> list[int]:
@@ -170,8 +173,8 @@ def second_look(found: Survey, families: list[int]) -> list[list[Share]]:
     return shares
 
 
-Differences = dict[tuple[int, tuple[int, ...]], list[str]]
-"""By a family's index and the owner of each rank's version, the tensors that differ in that way."""
+Differences = dict[tuple[int, tuple[int, ...], bool], list[str]]
+"""The tensors that differ in one way, by a family's index, each rank's owner, and whether they only drifted."""
 
 
 def differences(found: Survey, families: list[int], digests: Sequence[Sequence[Sequence[int]]]) -> Differences:
@@ -181,6 +184,7 @@ def differences(found: Survey, families: list[int], digests: Sequence[Sequence[S
     for index in families:
         family = found.families[index]
         cells = [[(rank, next(streams[rank])) for rank, _, _ in cell] for cell in family.cells]
+        firsts = [_first_of_each_mesh(found, cell) for cell in family.cells]
         for position, name in enumerate(family.names):
             if all(len({each[position] for _, each in cell}) == 1 for cell in cells):
                 continue
@@ -196,8 +200,20 @@ def differences(found: Survey, families: list[int], digests: Sequence[Sequence[S
             first: dict[tuple[tuple[int, int], ...], int] = {}
             for rank in sorted(held):
                 owners[rank] = first.setdefault(tuple(held[rank].items()), rank)
-            differing.setdefault((index, tuple(owners)), []).append(name)
+            drifted = all(
+                len({cell[at][1][position] for at in chosen}) == 1 for cell, chosen in zip(cells, firsts, strict=True)
+            )
+            differing.setdefault((index, tuple(owners), drifted), []).append(name)
     return differing
+
+
+def _first_of_each_mesh(found: Survey, cell: list[_Holding]) -> list[int]:
+    """List the positions of a cell's holders, less those that hold a `Replicate` copy of an earlier one's."""
+    firsts: dict[object, int] = {}
+    for at, (rank, bundle, _) in enumerate(cell):
+        description = found.descriptions[rank]
+        firsts.setdefault(description.cuts[description.bundles[bundle].cut].mesh or (at,), at)
+    return list(firsts.values())
 
 
 class Tables:
@@ -228,8 +244,8 @@ class Plan:
 def assign(found: Survey, differing: Differences) -> Plan:
     """Give every cell one writer, so that the holders of replicas have about as much to write as each other."""
     plan = Plan([[] for _ in found.descriptions], [], found.aliases, Tables(), [])
-    for (index, owners), names in differing.items():
-        _assign_versions(found, found.families[index], names, owners, plan)
+    for (index, owners, drifted), names in differing.items():
+        _assign_versions(found, found.families[index], names, owners, drifted, plan)
     apart = {name for names in differing.values() for name in names}
     turns: dict[tuple[int, int], int] = {}
     for family in sorted(found.families, key=_cell_bytes, reverse=True):
@@ -243,7 +259,9 @@ def _cell_bytes(family: Family) -> int:
     return family.cells[0][0][2].box.numel * dtypes.BY_NAME[family.bundle.dtype].itemsize if family.cells else 0
 
 
-def _assign_versions(found: Survey, family: Family, names: list[str], owners: tuple[int, ...], plan: Plan) -> None:
+def _assign_versions(
+    found: Survey, family: Family, names: list[str], owners: tuple[int, ...], drifted: bool, plan: Plan
+) -> None:
     chosen, bundle, tables = _Chosen(found.selector, names), family.bundle, plan.tables
     for cell in family.cells:
         for rank, holding in {holding[0]: holding for holding in cell}.items():
@@ -261,9 +279,11 @@ def _assign_versions(found: Survey, family: Family, names: list[str], owners: tu
             True,
             family.placements,
             family.parting,
+            drifted=drifted,
+            seating=family.seating,
         )
     )
-    if bundle.role in PARAMETERS and not bundle.per_rank:
+    if bundle.role in PARAMETERS and not (bundle.per_rank or drifted):
         plan.diverged.extend(names)
 
 
@@ -277,7 +297,7 @@ def _assign_replicas(
     slabs = min(writers, size // _WORTH_CUTTING)
     if slabs > 1 and len(names) % writers and len(names) < 4 * writers and len(cells) <= _MOST_CELLS_TO_CUT:
         tiling, cells = _cut_cells(family, slabs, writers, len(names))
-        family = Family(family.names, bundle, family.placements, tiling, cells, family.ranks, family.parting)
+        family = replace(family, tiling=tiling, cells=cells)
     else:
         slabs = 1
     holders = (cells[0][0][0] if cells else 0, writers)
@@ -303,6 +323,7 @@ def _assign_replicas(
                 False,
                 family.placements,
                 family.parting,
+                seating=family.seating,
             )
         )
 

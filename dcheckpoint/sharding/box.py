@@ -40,6 +40,18 @@ class Box(msgspec.Struct, frozen=True, order=True, array_like=True, gc=False):
             shape.append(stop - start)
         return Box(tuple(offset), tuple(shape))
 
+    def without(self, other: "Box") -> "list[Box]":
+        """The elements that `other` does not hold, as boxes that do not overlap."""
+        common = self.intersect(other)
+        if common is None:
+            return [self]
+        rest, parts = self, []
+        for dim, (outer, inner) in enumerate(zip(self.slices, common.slices, strict=True)):
+            ends = ((outer.start, inner.start), (inner.stop, outer.stop))
+            parts += [rest.along(dim, start, stop - start) for start, stop in ends if start < stop]
+            rest = rest.along(dim, inner.start, common.shape[dim])
+        return parts
+
     def moved(self, by: Shape) -> "Box":
         return Box(tuple(a + b for a, b in zip(self.offset, by, strict=True)), self.shape)
 

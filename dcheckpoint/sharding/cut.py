@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import msgspec
+import xxhash
 
 from dcheckpoint.errors import CheckpointError, some
 from dcheckpoint.sharding.box import Box, Shape, flat_boxes, replaced
@@ -36,10 +37,12 @@ class Cut(msgspec.Struct, frozen=True, array_like=True, gc=False):
     pieces: tuple[Piece, ...]
     splits: tuple[Rows | Split, ...] = ()
     mesh: int = 0
-    """Ranks that agree on a number other than 0 are on one device mesh, whose replicas are trusted."""
+    """Ranks that agree on a number other than 0 are on one device mesh."""
     placements: tuple[int | None, ...] | None = None
     inner: tuple[int, int, int] | None = None
     """The `dim`, `parts` and `mesh` of a `Parting`, if a mesh dimension that may be tensor-parallel cut it."""
+    seat: int = 0
+    """A digest of the rank's place on the mesh and in the splits, whatever the shape. 0 if it has neither."""
 
     @staticmethod
     def whole(shape: Sequence[int]) -> "Cut":
@@ -81,7 +84,33 @@ def with_specs(cut: Cut, specs: Specs) -> Cut:
             splits.append(msgspec.structs.replace(spec, dim=spec.dim % len(cut.shape)))
         elif isinstance(spec, Rows):
             splits.append(spec)
-    return msgspec.structs.replace(cut, splits=tuple(splits), placements=None) if splits else cut
+    if not splits:
+        return cut
+    seat = seat_of([(s.dim, s.rank, s.parts) for s in splits if isinstance(s, Split) and s.parts > 1], cut.seat)
+    return msgspec.structs.replace(cut, splits=tuple(splits), placements=None, seat=seat)
+
+
+def seat_of(places: Sequence[object], inner: int = 0) -> int:
+    """Digest a rank's places along mesh dimensions or in splits, on top of the seat `inner`."""
+    return xxhash.xxh3_64_intdigest(msgspec.json.encode(places), seed=inner) if places else inner
+
+
+def seating_of(holders: Iterable[tuple[int, int]]) -> int:
+    """Digest which rank has which seat, from pairs of the two. It fits a JSON number, and is 0 if none has a seat."""
+    return sum((2 * rank + 1) * seat for rank, seat in set(holders)) % 2**53
+
+
+def padding_of(cut: Cut, placed: Sequence[Piece]) -> tuple[Piece, ...]:
+    """Find the parts of a local tensor that lie beyond a `Split`'s size, from those that were `placed`."""
+    if not any(isinstance(split, Split) and split.size is not None for split in cut.splits):
+        return ()
+    padding = []
+    for piece in (piece for piece in cut.pieces if piece.box.numel):
+        boxes = [Box(piece.at, piece.box.shape)]
+        for kept in (Box(other.at, other.box.shape) for other in placed if other.flat == piece.flat):
+            boxes = [part for box in boxes for part in box.without(kept)]
+        padding += [Piece(box, box.offset, piece.flat) for box in boxes]
+    return tuple(padding)
 
 
 def moved(pieces: Sequence[Piece], dim: int, segments: Sequence[Segment]) -> tuple[Piece, ...]:

@@ -1,9 +1,10 @@
 """How one rank's names and plain tensors map to the global ones."""
 
+import copy
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.sharding.box import Shape
@@ -14,6 +15,16 @@ T = TypeVar("T")
 _NUMBER = re.compile(r"(?<=[./])\d+(?=[./]|$)", re.ASCII)
 _WILD = re.compile(r"[*?[]")
 _LAST_LEVEL = re.compile(r"[./]([^./]*)$")
+
+
+class Pattern(NamedTuple):
+    """A glob or a prefix, and the argument that it was given in."""
+
+    argument: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"the {self.argument} pattern {self.text!r}"
 
 
 class _Patterns(Generic[T]):
@@ -27,9 +38,11 @@ class _Patterns(Generic[T]):
                 self._globs.setdefault(pattern[: wild.start()], []).append((pattern, match))
         self._lengths = sorted(set(map(len, self._globs)))
 
-    def find(self, name: str) -> T | None:
+    def find(self, name: str, hits: set[str]) -> T | None:
+        """Look up a name, and add the patterns that match it to `hits`."""
         found = [glob for n in self._lengths for glob, match in self._globs.get(name[:n], ()) if match(name)]
         found += [name] * (name in self._exact)
+        hits.update(found)
         for other in found[1:]:
             if self._exact[other] != self._exact[found[0]]:
                 raise CheckpointError(f"the layout's patterns {found[0]!r} and {other!r} disagree about {name}")
@@ -67,13 +80,35 @@ class Layout:
         self._splits, self._indices = _Patterns(self.splits), _Patterns(self.indices)
         flats = {pattern: specs for pattern, specs in self.splits.items() if specs and isinstance(specs[-1], Flat)}
         self.has_flats, self._flats = bool(flats), _Patterns(flats)
+        self._hits: dict[str, set[str]] = {"splits": set(), "indices": set(), "rename": set()}
+
+    def unused(self) -> "Layout":
+        """Make a copy whose patterns have matched nothing yet."""
+        fresh = copy.copy(self)
+        fresh._hits = {argument: set() for argument in self._hits}
+        return fresh
+
+    def usage(self) -> dict[Pattern, bool]:
+        """Tell for each pattern whether it has matched a name."""
+        renames = self.rename if isinstance(self.rename, Mapping) else {}
+        given: dict[str, Iterable[str]] = {"splits": self.splits, "indices": self.indices, "rename": renames}
+        return {Pattern(arg, text): text in self._hits[arg] for arg, texts in given.items() for text in texts}
+
+    def changes_nothing(self, pattern: Pattern) -> bool:
+        """Whether a pattern would leave what it matches as it is, as a split into one part does."""
+        if pattern.argument == "indices":
+            return self.indices[pattern.text] == tuple(range(len(self.indices[pattern.text])))
+        return pattern.argument == "splits" and all(
+            isinstance(spec, Split) and spec.parts == 1 and spec.size is None for spec in self.splits[pattern.text]
+        )
 
     def global_name(self, own: str) -> str:
         name = _NUMBER.sub(self._renumber, own) if self.indices else own
         if isinstance(self.rename, Mapping):
             ends = [len(name), *(at for at in reversed(range(len(name))) if name[at] in "./")]
-            end = next((end for end in ends if name[:end] in self.rename), None)
-            name = name if end is None else self.rename[name[:end]] + name[end:]
+            if prefixes := [name[:end] for end in ends if name[:end] in self.rename]:
+                self._hits["rename"].update(prefixes)
+                name = self.rename[prefixes[0]] + name.removeprefix(prefixes[0])
         elif self.rename is not None:
             name = self.rename(name)
         if not isinstance(name, str) or (own and not name):
@@ -82,13 +117,13 @@ class Layout:
 
     def specs(self, own: str) -> Specs:
         """How the tensor that this rank calls `own` is cut from the global one."""
-        specs = (self._splits.find(own) if self.splits else None) or ()
+        specs = (self._splits.find(own, self._hits["splits"]) if self.splits else None) or ()
         rows = self._rows(own) if self.indices else None
         return specs if rows is None else (Rows(rows), *specs)
 
     def flat_specs(self, own: str) -> Specs | None:
         """The same from the patterns that end in a `Flat` alone. Those that cut a weight often match its states too."""
-        return self._flats.find(own)
+        return self._flats.find(own, self._hits["splits"])
 
     def flat_owners(self, key: str) -> list[str]:
         """The optimizers under which patterns give flat ranges to the parameters below the top-level `key`."""
@@ -99,7 +134,7 @@ class Layout:
         return next((number for number in _NUMBER.finditer(own) if self._indices_at(number) is not None), None)
 
     def _indices_at(self, number: re.Match[str]) -> Shape | None:
-        return self._indices.find(number.string[: number.start() - 1])
+        return self._indices.find(number.string[: number.start() - 1], self._hits["indices"])
 
     def _renumber(self, number: re.Match[str]) -> str:
         indices = self._indices_at(number)
@@ -112,9 +147,9 @@ class Layout:
         return str(indices[int(number[0])])
 
     def _rows(self, own: str) -> Shape | None:
-        rows, last = self._indices.find(own), _LAST_LEVEL.search(own)
+        rows, last = self._indices.find(own, self._hits["indices"]), _LAST_LEVEL.search(own)
         if rows is None and last and not last[1].isdecimal():
-            return self._indices.find(own[: last.start()])
+            return self._indices.find(own[: last.start()], self._hits["indices"])
         return rows
 
 

@@ -2,12 +2,15 @@
 
 import random
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
 from dcheckpoint.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Parts:
@@ -23,20 +26,32 @@ class Parts:
 class PerRank:
     """State that belongs to one rank: each gets its own back. A load puts a plain value in `.obj`.
 
-    At another world size, `on_resize` is "error", "keep" for the live state, or a function from the list
-    of every saved rank's state to this rank's.
+    A change of the world size, of a mesh or of the splits is a resize. Then `on_resize` is "error", "keep" for
+    the live state, or a function from the list of every saved rank's state to this rank's.
+
+    With `group`, the state belongs to the rank's place in that process group. Only another size of the group is
+    a resize, and the function gets one state for each saved place:
+
+        PerRank(sampler, group=mesh["dp"].get_group())  # survives a change of the tensor-parallel degree
     """
 
-    def __init__(self, obj: Any, on_resize: Literal["error", "keep"] | Callable[[list[Any]], Any] = "error") -> None:
+    def __init__(
+        self,
+        obj: Any,
+        on_resize: Literal["error", "keep"] | Callable[[list[Any]], Any] = "error",
+        group: "ProcessGroup | None" = None,
+    ) -> None:
+        if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+            raise CheckpointError(f"group must be a process group that this rank belongs to, not {group!r}")
         if not callable(on_resize) and on_resize not in ("error", "keep"):
             raise CheckpointError(f"on_resize must be 'error', 'keep' or a function, not {on_resize!r}")
-        self.obj, self.on_resize = obj, on_resize
+        self.obj, self.on_resize, self.group = obj, on_resize, group
 
 
 class RNG(PerRank):
     """This rank's global random streams: Python's, NumPy's, torch's and that of its current GPU or other accelerator.
 
-    At another world size the live streams are kept, and the load's report says so.
+    At another world size, mesh or splits the live streams are kept, and the load's report says so.
     """
 
     def __init__(self) -> None:

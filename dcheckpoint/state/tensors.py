@@ -11,7 +11,7 @@ from torch import nn
 from dcheckpoint import dtypes, torch_private
 from dcheckpoint.errors import CheckpointError
 from dcheckpoint.sharding.box import Box, Shape, replaced
-from dcheckpoint.sharding.cut import Cut, Piece, with_specs
+from dcheckpoint.sharding.cut import Cut, Piece, seat_of, with_specs
 from dcheckpoint.sharding.placements import Sharding, mesh_cut
 from dcheckpoint.sharding.specs import Flat, Specs, Split
 from dcheckpoint.state import values
@@ -212,7 +212,10 @@ class Cuts:
                 f"its placements {list(frame.placements)} give this rank {list(cut.local)} of {list(shape)}, "
                 f"but the local tensor has the shape {list(local)}"
             )
-        return msgspec.structs.replace(cut, inner=_inner_cut(frame.mesh, shardings))
+        labels = frame.mesh.mesh_dim_names or range(frame.mesh.ndim)
+        places = zip(frame.mesh.shape, labels, coordinate, shardings, strict=True)
+        seat = seat_of([place for place in places if place[0] > 1])
+        return msgspec.structs.replace(cut, inner=_inner_cut(frame.mesh, shardings), seat=seat)
 
     def _mesh_id(self, mesh: Any) -> int:
         if id(mesh) not in self._meshes:

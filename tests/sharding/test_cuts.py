@@ -117,6 +117,15 @@ def test_placements_cut_as_torch_does(shape, mesh, data):
     strided = st.builds(_StridedShard, dims, split_factor=st.integers(2, 3))
     placements = [data.draw(st.just(Replicate()) | st.builds(Shard, dims) | strided) for _ in mesh]
     coordinate = [data.draw(st.integers(0, size - 1)) for size in mesh]
+    cut_dims = [placement.dim for placement in placements if not placement.is_replicate()]
+    if any(isinstance(placement, _StridedShard) and cut_dims.count(placement.dim) > 1 for placement in placements):
+        # On uneven rows FSDP2 holds other ones than torch's strided cut gives. layouts/test_changes.py covers that.
+        factors = [getattr(placement, "split_factor", 1) for placement in placements]
+        shape = (math.prod(mesh) * math.prod(factors),)
+        placements = [
+            p if p.is_replicate() else _StridedShard(0, split_factor=f) if f > 1 else Shard(0)
+            for p, f in zip(placements, factors, strict=True)
+        ]
     expected = whole = numbered(shape)
     for placement, size, index in zip(placements, mesh, coordinate, strict=True):
         if not placement.is_replicate():
