@@ -12,7 +12,7 @@ from dcheckpoint.errors import MismatchError, some
 from dcheckpoint.exporting.filling import Filler, Placed
 from dcheckpoint.exporting.selection import dtype_of, ties
 from dcheckpoint.exporting.values import as_tensor, encoding_of
-from dcheckpoint.formats import origin
+from dcheckpoint.formats import native, origin
 from dcheckpoint.formats.catalog import Catalog, StoredTensor, StoredValue
 from dcheckpoint.formats.manifest import VALUES, Manifest, Tensors, Values
 from dcheckpoint.progress import Progress
@@ -105,6 +105,8 @@ class _Contents:
                 differs=len(held) > 1,
                 placements=tensor.placements,
                 parting=tensor.parting(),
+                drifted=isinstance(self._catalog.versions.get(name), native.Drifted),
+                seating=native.seating(tensor),
             )
             alike.setdefault(msgspec.json.encode(group), group).names.append(name)
         return list(alike.values())

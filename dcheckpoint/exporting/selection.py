@@ -12,6 +12,7 @@ from dcheckpoint.formats.catalog import Catalog, StoredTensor
 from dcheckpoint.formats.plain import Placeholder
 from dcheckpoint.state.roles import MOMENTS, PARAMETERS, Role
 from dcheckpoint.weights.checkpoint import diverged
+from dcheckpoint.weights.derived import is_disputed
 from dcheckpoint.weights.tree import below
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -69,13 +70,13 @@ def wrong_key(catalog: Catalog, key: str, fault: str) -> CheckpointError:
 def agreed(catalog: Catalog) -> tuple[Catalog, list[str]]:
     """`catalog` without what belonged to single ranks, and the names of that.
 
-    Buffers that differed between the ranks are the lowest rank's. Any other such tensor is refused.
+    Buffers and `Replicate` copies that differed are the lowest rank's. Any other such tensor is refused.
     """
     marked = {name.removesuffix(names.PER_RANK) for name in catalog.values if name.endswith(names.PER_RANK)}
     own = set(marked)
-    for name, versions in catalog.versions.items():
+    for name in catalog.versions:
         tensor = catalog.tensors.get(name)
-        if versions.of is None:
+        if not is_disputed(catalog, name):
             continue
         if tensor is not None and tensor.role in PARAMETERS:
             raise diverged(name)

@@ -11,6 +11,7 @@ from dcheckpoint.formats import name_patterns
 from dcheckpoint.sharding.parting import Parting
 from dcheckpoint.sharding.tiling import Tiling
 from dcheckpoint.sizes import GIB, MIB, format_size
+from dcheckpoint.state.notes import CLASS
 from dcheckpoint.state.roles import Role
 from dcheckpoint.storage import ALIGNMENT, Store
 
@@ -19,7 +20,8 @@ JOURNAL = "journal"
 """The folder that marks the root of a run."""
 
 FORMAT = "dcheckpoint"
-VERSION = 1
+VERSION = 2
+"""The newest that this release reads. A manifest has the lowest version whose readers understand all of it."""
 SIZE_LIMIT = 1 * GIB
 MAX_BLOCK = 1 * MIB
 MAX_RANKS = 1 << 20
@@ -132,7 +134,8 @@ def encode(manifest: Manifest) -> bytes:
         manifest = msgspec.structs.replace(manifest, tensors=tensors, values=values)
         _name_text(manifest)
     body = msgspec.json.encode(manifest)
-    data = msgspec.json.encode(_Envelope(FORMAT, VERSION, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body))) + b"\n"
+    version = 2 if CLASS.encode() in body else 1
+    data = msgspec.json.encode(_Envelope(FORMAT, version, xxhash.xxh3_128_hexdigest(body), msgspec.Raw(body))) + b"\n"
     if len(data) > SIZE_LIMIT:
         raise CheckpointError(f"the manifest would be larger than {format_size(SIZE_LIMIT)}")
     return data
@@ -172,7 +175,7 @@ def decode(data: bytes, where: str) -> Manifest:
                 f"({VERSION}): upgrade dcheckpoint"
             )
         envelope = msgspec.json.decode(text, type=_Envelope)
-        if (head.format, head.version) != (FORMAT, VERSION):
+        if head.format != FORMAT or head.version < 1:
             raise DamagedError(f"{where} is damaged: it says format {head.format!r}, version {head.version}")
         if xxhash.xxh3_128_hexdigest(msgspec.json.format(envelope.body, indent=-1)) != envelope.checksum:
             raise DamagedError(f"{where} is damaged: its checksum does not match")

@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from dcheckpoint import dtypes
 from dcheckpoint.errors import DamagedError, MismatchError
 from dcheckpoint.formats import manifest as manifests
-from dcheckpoint.formats.catalog import Boxed, Catalog, Extent, StoredTensor, StoredValue, Versions
+from dcheckpoint.formats.catalog import Boxed, Catalog, Extent, Listed, StoredTensor, StoredValue, Versions
 from dcheckpoint.formats.headers import is_shape
 from dcheckpoint.formats.manifest import VALUES, File, Manifest, Tensors, Values
 from dcheckpoint.formats.native_file import NativeFile
-from dcheckpoint.sharding.box import Box, Shape
+from dcheckpoint.sharding.box import Box, Shape, cover_fault
 from dcheckpoint.sharding.parting import Parting
 from dcheckpoint.sizes import KIB, round_up
 from dcheckpoint.state import values
@@ -123,6 +125,11 @@ class _Version(_Tensor):
     def _candidates(self, box: Box) -> list[NativeFile]:
         return self._folder.files_of(self._owner)
 
+    def boxes(self) -> list[Box]:
+        whole = Box.whole(self.shape)
+        is_whole = self._folder.manifest.tilings[self._group.tiling].count == 1
+        return [whole] if is_whole else [extent.box for extent in super().extents(whole)]
+
     def extents(self, box: Box) -> list[Extent]:
         found = super().extents(box)
         if sum(part.numel for extent in found if (part := extent.box.intersect(box))) != box.numel:
@@ -158,12 +165,25 @@ def _read_value(folder: _Folder, name: str, owner: int) -> Any:
     return values.decode(parts[0] if len(parts) == 1 else b"".join(parts), name)
 
 
+def _encoded_value(folder: _Folder, name: str, owner: int) -> Listed:
+    extents: list[Extent] = []
+    for file in folder.files_of(owner):
+        if file.entry.kind == VALUES:
+            file.load()
+            extents += file.boxes.get(name, ())
+    shape = (sum(extent.box.numel for extent in extents),)
+    if not extents or any(len(e.box.shape) != 1 for e in extents) or cover_fault(shape, [e.box for e in extents]):
+        raise DamagedError(f"{folder.store.url} lacks rank {owner}'s version of {name}")
+    return Listed(shape, torch.uint8, extents)
+
+
 def _values(folder: _Folder, group: Values) -> tuple[StoredValue, Versions | None]:
     def of(owner: int) -> StoredValue:
         if group.data is not None:
             return StoredValue(partial(values.decode, group.data, group.names[0]))
         small = all(f.entry.size < 64 * KIB for f in folder.files_of(owner) if f.entry.kind == VALUES)
-        return StoredValue(partial(_read_value, folder, group.names[0], owner), small)
+        place = (folder, group.names[0], owner)
+        return StoredValue(partial(_read_value, *place), small, partial(_encoded_value, *place))
 
     if group.owners is None:
         return of(0), None

@@ -8,7 +8,7 @@ import torch
 
 from dcheckpoint import names
 from dcheckpoint.errors import MismatchError, some
-from dcheckpoint.loading import trees
+from dcheckpoint.loading import instances, trees
 from dcheckpoint.loading.modules import load_state_dict
 from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.reading import Request, read
@@ -69,6 +69,9 @@ def _give(wanted: Wanted, node: nodes.Node, state: Any) -> Any:
         for part in node.parts:
             _give(wanted, part, state)
         return node.marker
+    if isinstance(node, nodes.Instance):
+        data = node.form.data(state) if type(state) is type(node.obj) else state
+        return instances.given(wanted, node, _give(wanted, node.state, data))
     assert isinstance(node, nodes.Object | nodes.Later)
     inner = node.node if isinstance(node, nodes.Later) else None
     taker = node.obj

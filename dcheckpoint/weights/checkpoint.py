@@ -17,6 +17,7 @@ from dcheckpoint.sharding.specs import Split
 from dcheckpoint.state.roles import MOMENTS, PARAMETERS
 from dcheckpoint.storage import Store, open_store
 from dcheckpoint.weights import lora, quantized
+from dcheckpoint.weights.derived import is_disputed
 from dcheckpoint.weights.lazy import LazyTensor
 from dcheckpoint.weights.quantized import Packing, Quantization
 from dcheckpoint.weights.renamed import renamed
@@ -161,8 +162,8 @@ class Checkpoint(Mapping[str, Any]):
         return _given(self._entry(name))
 
     def _has_diverged(self, name: str) -> bool:
-        tensor, versions = self.catalog.tensors.get(name), self.catalog.versions.get(name)
-        return bool(tensor and tensor.role in PARAMETERS and versions and versions.of)
+        tensor = self.catalog.tensors.get(name)
+        return tensor is not None and tensor.role in PARAMETERS and is_disputed(self.catalog, name)
 
     def _entry(self, name: str) -> StoredTensor | StoredValue:
         catalog = self.catalog

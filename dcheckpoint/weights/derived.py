@@ -5,11 +5,18 @@ from collections.abc import Iterable, Mapping
 
 from dcheckpoint.errors import MismatchError, some
 from dcheckpoint.formats.catalog import Catalog, StoredTensor
+from dcheckpoint.formats.native import Drifted
+
+
+def is_disputed(catalog: Catalog, name: str) -> bool:
+    """Whether the saving ranks held versions of an entry of which none can stand for the others."""
+    versions = catalog.versions.get(name)
+    return versions is not None and versions.of is not None and not isinstance(versions, Drifted)
 
 
 def require_agreed(catalog: Catalog, used: Iterable[str]) -> None:
     """A tensor made from one that differed between the saving ranks would hide that it did."""
-    if differed := sorted(name for name in used if name in catalog.versions and catalog.versions[name].of):
+    if differed := sorted(name for name in used if is_disputed(catalog, name)):
         raise MismatchError(
             f"{some(differed)} differed between the ranks that saved {catalog.url}, so no one tensor can be "
             "made from them. If they are shards, save them with a Layout that says so"

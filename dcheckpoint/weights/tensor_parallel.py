@@ -13,6 +13,7 @@ from dcheckpoint.sharding.cut import Placed
 from dcheckpoint.sharding.parting import Parting
 from dcheckpoint.state.roles import PARAMETERS
 from dcheckpoint.weights.assembled import Part, assembled
+from dcheckpoint.weights.derived import is_disputed
 
 
 def of_tp_rank(catalog: Catalog, rank: int) -> Catalog:
@@ -53,7 +54,7 @@ def _partings(catalog: Catalog, rank: int) -> tuple[dict[str, Parting], int]:
             "Open it without tp_rank, and load a rank's part with a Layout or into DTensors"
         )
 
-    if differed := [n for n, v in catalog.versions.items() if v.of and _is_parameter(catalog, n)]:
+    if differed := [n for n in catalog.versions if is_disputed(catalog, n) and _is_parameter(catalog, n)]:
         raise unknown(f"{some(differed, 2)} differed between the saving ranks, and no Layout said why")
     cut = {name: parting for name, tensor in catalog.tensors.items() if (parting := tensor.parting())}
     if several := [name for name, parting in cut.items() if not parting.parts]:

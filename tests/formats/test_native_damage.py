@@ -77,9 +77,9 @@ def test_a_newer_version_is_no_damage_and_a_reformatted_manifest_reads_the_same(
     path = folder / "manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding="utf-8-sig", newline="\r\n")
     assert_holds(folder, state(1))
-    path.write_text('{"format": "dcheckpoint", "version": 2, "all else": "may change"}')
+    path.write_text('{"format": "dcheckpoint", "version": 99, "all else": "may change"}')
     for error in (failure(dc.load, state(2), folder), failure(dc.verify, folder)):
-        assert error.startswith("CheckpointError") and "version 2" in error and "upgrade" in error
+        assert error.startswith("CheckpointError") and "version 99" in error and "upgrade" in error
 
 
 def test_damage_that_one_rank_meets_is_raised_on_all(tmp_path):

@@ -133,7 +133,7 @@ def test_a_damaged_checkpoint_can_be_overwritten_but_a_newer_one_cannot(tmp_path
     assert "ExistsError" in failure(dc.save, whole(2), tmp_path)
     dc.save(whole(2), tmp_path, overwrite=True)
     assert_holds(tmp_path, whole(2))
-    manifest.write_text(manifest.read_text().replace('"version":1', '"version":2'))
+    manifest.write_text(manifest.read_text().replace('"version":1', '"version":99'))
     before = files_in(tmp_path)
     assert "upgrade dcheckpoint" in failure(dc.save, whole(3), tmp_path, overwrite=True)
     assert files_in(tmp_path) == before
