@@ -14,6 +14,7 @@ from dcheckpoint.errors import (
 )
 
 if TYPE_CHECKING:
+    from dcheckpoint.data.resumable import ResumableLoader
     from dcheckpoint.exporting.export import Exported, export
     from dcheckpoint.loading import LoadReport, load
     from dcheckpoint.manager.events import Event
@@ -43,6 +44,7 @@ _HOMES = {
     "PerRank": "state.markers",
     "RNG": "state.markers",
     "RestoreReport": "manager.restoring",
+    "ResumableLoader": "data.resumable",
     "SaveReport": "saving",
     "Saver": "saving",
     "Split": "sharding.specs",
@@ -77,6 +79,7 @@ __all__ = [
     "PerRank",
     "RankTimeoutError",
     "RestoreReport",
+    "ResumableLoader",
     "SaveReport",
     "Saver",
     "Split",

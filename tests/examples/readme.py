@@ -9,4 +9,4 @@ def introduction():
 
 def fine_tune_get_preempted_publish():
     dataset = torch.randn(64, 4)
-    return job(steps=3, dataset=dataset, sampler=torch.utils.data.DistributedSampler(dataset))
+    return job(steps=20, dataset=dataset)
