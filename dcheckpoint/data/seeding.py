@@ -1,5 +1,8 @@
 """Seeding the global random streams for each batch, so that its augmentations depend on its position alone."""
 
+# NumPy documents get_bit_generator and set_bit_generator, but its stubs do not export them.
+# mypy: disable-error-code="attr-defined"
+
 import ctypes
 import random
 from collections.abc import Callable
