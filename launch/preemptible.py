@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 from ranks import join
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
-from transformer import Transformer, batch, loss_of, summed
+from transformer import BATCH, CONTEXT, TEXT, Transformer, loss_of, summed
 
 import dcheckpoint as dc
 
@@ -34,8 +33,9 @@ def main() -> None:
     model = DistributedDataParallel(Transformer().to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.1, total_iters=100)
+    loader = dc.ResumableLoader(TEXT.unfold(0, CONTEXT + 1, 1), batch_size=BATCH // world, num_workers=1)
 
-    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": dc.RNG()}
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": loader, "rng": dc.RNG()}
     with dc.CheckpointManager(
         options.root,
         every=options.every,
@@ -44,18 +44,9 @@ def main() -> None:
         archive=options.archive,
         archive_keep_last=5 if options.archive else None,
     ) as manager:
-        step = manager.restore(state) or 0
-        steps = range(step + 1, options.steps + 1)
-        loader = DataLoader(
-            steps,
-            batch_size=None,
-            collate_fn=batch,
-            num_workers=1,
-            worker_init_fn=dc.worker_init,  # or the workers die of the signal that is meant for the rank
-            generator=torch.Generator(),  # or starting the loader draws from the restored random stream
-        )
-        for step, whole in zip(steps, loader, strict=True):
-            rows = whole[rank::world].to(device)
+        step = done = manager.restore(state) or 0
+        for step, batch in zip(range(done + 1, options.steps + 1), loader, strict=False):
+            rows = batch.to(device)
             loss = loss_of(model(rows[:, :-1]), rows[:, 1:])
             loss.backward()
             optimizer.step()
