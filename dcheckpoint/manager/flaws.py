@@ -46,10 +46,9 @@ def nan_in(manifest: Manifest) -> list[str] | None:
 
 
 def _diverged(manifest: Manifest) -> list[str]:
-    """The parameters that differed between ranks, less those that were saved through `PerRank`."""
-    differing = [
-        name for group in manifest.tensors if group.differs and group.role in PARAMETERS for name in group.names
-    ]
+    """The parameters that differed between ranks, less `Replicate` copies and those saved through `PerRank`."""
+    groups = (group for group in manifest.tensors if group.differs and not group.drifted and group.role in PARAMETERS)
+    differing = [name for group in groups for name in group.names]
     if not differing:
         return []
     notes = {name for group in manifest.values for name in group.names if name.endswith(names.PER_RANK)}

@@ -99,7 +99,7 @@ class Saver:
     ) -> Callable[[], SaveReport]:
         """Do all that the caller has to wait for, and give the rest."""
         adapters, tensors = complete_adapters(live), live.entries.tensors
-        signature = signature_of(tensors)
+        signature = signature_of(tensors, self._namer.layout)
         job = begin(encode_values(live.entries), adapters)
         if blocking or not (self._overlaps and live.optimizers):
             locals_ = [held.local for held in tensors]

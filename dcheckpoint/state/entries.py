@@ -20,7 +20,7 @@ class Namer:
     def __init__(self, layout: Layout | None) -> None:
         if not isinstance(layout, Layout | None):
             raise CheckpointError(f"layout must be a Layout, not a {type(layout).__name__}")
-        self.layout = layout or Layout()
+        self.layout = (layout or Layout()).unused()
         self.is_identity = not (self.layout.splits or self.layout.indices or self.layout.rename)
         self._now: dict[str, tuple[str, Specs]] = {}
         self._before: dict[str, tuple[str, Specs]] = {}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import dcheckpoint as dc
 from dcheckpoint.errors import DamagedError, MismatchError
@@ -126,6 +126,21 @@ def test_nan_in_one_ranks_shard_counts(tmp_path):
             return manager.restore(sharded([0.0, 0.0]))
 
     assert run_ranks(2, job) == [1, 1]
+
+
+def test_replicate_copies_that_drift_are_no_flaw(tmp_path):
+    def job(rank):
+        def replicated(value):
+            weight = DTensor.from_local(torch.full((2,), value), init_device_mesh("cpu", (2,)), [Replicate()])
+            return {"model": nn.ParameterDict({"weight": weight})}
+
+        with dc.CheckpointManager(tmp_path, keep_last=1) as manager:
+            manager.save(1, replicated(1.0))
+            manager.save(2, replicated(2.0 + rank))
+            manager.restore(state := replicated(0.0))
+        return manager.steps(), state["model"].weight.to_local()[0].item()
+
+    assert run_ranks(2, job) == [([2], 2), ([2], 3)]
 
 
 def test_diverged_parameters_are_refused_with_the_step_to_go_back_to(tmp_path):
