@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import socket
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -99,9 +98,9 @@ def _scratch_folder(ranks: Ranks, parent: str | os.PathLike[str] | None) -> Iter
 
         def make(hosts: list[str]) -> str:
             default = tempfile.gettempdir() if len(set(hosts)) == 1 else os.getcwd()
-            path = tempfile.mkdtemp(prefix="check-resume-", dir=os.path.abspath(parent or default))
-            cleanup.callback(shutil.rmtree, path, ignore_errors=True)
-            return path
+            within = os.path.abspath(parent or default)
+            scratch = tempfile.TemporaryDirectory(prefix="check-resume-", dir=within, ignore_cleanup_errors=True)
+            return cleanup.enter_context(scratch)
 
         with ranks.begin("check_resume") as operation:
             path = operation.agree(socket.gethostname(), make, (str, str), last=True)

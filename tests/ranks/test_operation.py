@@ -229,13 +229,16 @@ def test_sixteen_ranks_save_in_the_background_while_they_run_collectives(tmp_pat
         keys = store_keys()
         with dc.Saver(layout=layout()) as saver:
             for seed in (1, 2):
-                future = saver.async_save(part(seed) | {"rank": dc.PerRank(rank)}, tmp_path / str(seed))
+                future = saver.async_save(
+                    part(seed) | {"rank": dc.PerRank(rank, group=dist.group.WORLD)}, tmp_path / str(seed)
+                )
                 done = torch.zeros(1)
                 while done < 16:
                     dist.all_reduce(done.fill_(future.done()))
         error = failure(dc.save, {"w": object() if rank in (5, 11) else 0}, tmp_path / "3")
         assert error.startswith("CheckpointError: ranks 5, 11: ")
-        dc.load(state := part(9, dim=1) | {"rank": dc.PerRank(None)}, tmp_path / "2", layout=layout(1))
+        state = part(9, dim=1) | {"rank": dc.PerRank(None, group=dist.group.WORLD)}
+        dc.load(state, tmp_path / "2", layout=layout(1))
         assert state.pop("rank").obj == rank and store_keys() == keys
         assert_same(state, part(2, dim=1))
 
