@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from dcheckpoint import names
 from dcheckpoint.loading.wanted import Wanted
 from dcheckpoint.state import nodes
 from dcheckpoint.state.optimizer_attributes import ATTRIBUTES, TABLE, takes
@@ -25,8 +26,14 @@ def match_attributes(wanted: Wanted, node: nodes.Optimizer, owners: Iterable[str
     device = next((p.device for group in groups_of(node.optimizer) for p in group["params"]), torch.device("cpu"))
     for (kind, attribute), value in saved.items():
         layer = _layer(node, kind)
-        if layer is not None and takes(layer, attribute) and not wanted.ignored(f"{node.name}/{attribute}"):
+        if layer is not None and takes(layer, attribute) and not is_named(wanted, node.name, attribute):
             wanted.finishers.append(functools.partial(_set, layer, attribute, value, device))
+
+
+def is_named(wanted: Wanted, owner: str, setting: str) -> bool:
+    """Tell whether `ignore` covers an option or attribute by its very name. `*weight*` does not mean `weight_decay`."""
+    literal = [pattern for pattern in wanted.ignored.patterns if pattern.rpartition("/")[2] == setting]
+    return names.matcher(literal)(f"{owner}/{setting}") and wanted.ignored(f"{owner}/{setting}")
 
 
 def table_of(node: nodes.Optimizer, state: str) -> dict[Any, Any] | None:

@@ -14,6 +14,7 @@ from dcheckpoint.formats.catalog import StoredTensor
 from dcheckpoint.loading.installing import install
 from dcheckpoint.loading.optimizer_attributes import (
     is_in_table,
+    is_named,
     match_attributes,
     put_in_table,
     table_of,
@@ -118,8 +119,8 @@ def stays_live(wanted: Wanted, node: nodes.Optimizer, option: str, parameters: S
         return False
     if option in _FROM_LR and stays_live(wanted, node, "lr", parameters):
         return True
-    by_parameter = bool(parameters) and all(wanted.ignored(f"{name}/{option}") for name in parameters)
-    return wanted.ignored(f"{node.name}/{option}") or by_parameter
+    by_parameter = bool(parameters) and all(is_named(wanted, name, option) for name in parameters)
+    return is_named(wanted, node.name, option) or by_parameter
 
 
 def _match_by_name(wanted: Wanted, node: nodes.Optimizer, entries: Entries, match: Match) -> set[int]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from dcheckpoint.state.plain import is_stateful
+from dcheckpoint.state.tensors import PLAIN_TYPES, unwrap
 
 
 def is_optimizer(value: Any) -> bool:
@@ -46,13 +47,25 @@ def groups_of(optimizer: Any) -> list[dict[str, Any]]:
     return [group for core in cores_of(optimizer) for group in core.param_groups]
 
 
+def leaves_in(value: Any) -> Iterator[Any]:
+    """Yield the values of nested containers."""
+    if isinstance(value, Mapping | list | tuple | collections.deque):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves_in(item)
+    else:
+        yield value
+
+
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """Yield the tensors among the values of nested containers."""
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple | collections.deque):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
+    return (leaf for leaf in leaves_in(value) if isinstance(leaf, torch.Tensor))
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """Give a number that is the same for all views of one storage on this rank."""
+    local = unwrap("", tensor)[0]
+    is_plain = type(local) in PLAIN_TYPES and local.layout is torch.strided
+    return (is_plain and local.untyped_storage().data_ptr()) or id(local)
 
 
 def _steps(value: Any) -> bool:

@@ -16,10 +16,10 @@ from dcheckpoint.state.module_entries import Module
 from dcheckpoint.state.modules import sharded_state
 from dcheckpoint.state.optimizer_attributes import ATTRIBUTES, attributes_of
 from dcheckpoint.state.optimizer_tensors import note_dim_orders, sparse_parts
-from dcheckpoint.state.optimizer_wrappers import cores_of, groups_of, layers_of, tensors_in
+from dcheckpoint.state.optimizer_wrappers import cores_of, groups_of, layers_of, leaves_in, memory_of, tensors_in
 from dcheckpoint.state.optimizer_wrappers import is_optimizer as is_optimizer
 from dcheckpoint.state.roles import Role
-from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OnMesh, recipe_of, unwrap
+from dcheckpoint.state.tensors import PLAIN_TYPES, Held, OnMesh, recipe_of
 
 if TYPE_CHECKING:
     from dcheckpoint.state.nodes import Node
@@ -134,8 +134,12 @@ def describe_optimizer(
     modules: Sequence[Module],
     describe: Describe,
     pause: Callable[[], None],
+    others: Sequence[Any] = (),
 ) -> Optimizer:
-    """Add an optimizer's states and options to the entries, under the names of its parameters."""
+    """Add an optimizer's states and options to the entries, under the names of its parameters.
+
+    `others` are objects that the state holds, among which may be an optimizer that this one wraps.
+    """
     zero = isinstance(optimizer, torch_private.imported("torch.distributed.optim", "ZeroRedundancyOptimizer"))
     holder = optimizer.optim if zero else optimizer
     fsdp1 = _fsdp1_owner(optimizer, modules)
@@ -144,10 +148,11 @@ def describe_optimizer(
     state = holder.state_dict() if fsdp1 is None else _fsdp1_state(fsdp1.module, holder)
     layers, masters = layers_of(holder), masters_of(entries)
     is_opaque = fsdp1 is None and not _is_usual(state, holder, layers, entries.by_identity.keys(), masters.keys())
-    attributes = attributes_of(layers, state if fsdp1 is None else list(holder.state.values()), is_opaque)
+    model = (held.tensor for held in entries.by_identity.values())
+    attributes = attributes_of(layers, state if fsdp1 is None else list(holder.state.values()), is_opaque, model)
     entries.add_value([f"{name}{names.FAMILY}/{family}" for family in sorted(families_of(holder))], "optimizer")
     if is_opaque:
-        _check_whole(entries, name, holder, state, modules)
+        _check_whole(entries, name, holder, state, modules, others)
         entries.add_value([name + ATTRIBUTES] if attributes.shared else [], attributes.shared)
         return Optimizer(
             name, optimizer, holder, state, [], _describe_rest(entries, name, state, describe), None, layers, True
@@ -201,14 +206,18 @@ def _is_usual(state: Any, optimizer: Any, layers: list[Any], held: Set[int], mas
     return len(layers) == 1 or all(id(p) in held or id(p) in masters for group in groups for p in group["params"])
 
 
-def _check_whole(entries: Entries, name: str, optimizer: Any, state: Any, modules: Sequence[Module]) -> None:
+def _check_whole(
+    entries: Entries, name: str, optimizer: Any, state: Any, modules: Sequence[Module], others: Sequence[Any]
+) -> None:
     """Refuse a state dict with less in it than the optimizer holds. It may hold copies, so elements are counted."""
-    cores = cores_of(optimizer)
+    inner = set(map(id, layers_of(optimizer)[1:]))
+    saved_apart = [core for other in (*others, *leaves_in(state)) if id(other) in inner for core in cores_of(other)]
+    cores = [core for core in cores_of(optimizer) if core not in saved_apart]
     hidden = [p for core in cores for g in core.param_groups for p in g["params"] if id(p) not in entries.by_identity]
     if hidden:
         in_modules = {id(p) for module in modules for p in module.module.parameters()}
-        in_memory = {_memory_of(held.local) for held in entries.tensors}
-        hidden = [p for p in hidden if id(p) not in in_modules and _memory_of(unwrap(name, p)[0]) not in in_memory]
+        in_memory = {memory_of(held.local) for held in entries.tensors}
+        hidden = [p for p in hidden if id(p) not in in_modules and memory_of(p) not in in_memory]
     moments = _elements([getattr(core, "state", None) for core in cores])
     if _elements(state) < moments + _elements(hidden):
         raise CheckpointError(
@@ -222,11 +231,6 @@ def _check_whole(entries: Entries, name: str, optimizer: Any, state: Any, module
 def _elements(value: Any) -> int:
     """Count the elements of all tensors but scalars, which a state dict may hold as numbers."""
     return sum(math.prod(tensor.size()) for tensor in tensors_in(value) if tensor.size())
-
-
-def _memory_of(local: torch.Tensor) -> int:
-    is_plain = type(local) in PLAIN_TYPES and local.layout is torch.strided
-    return local.untyped_storage().data_ptr() if is_plain else id(local)
 
 
 def _describe_rest(entries: Entries, name: str, value: Any, describe: Describe) -> "Node":

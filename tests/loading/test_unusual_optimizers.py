@@ -125,3 +125,94 @@ def test_a_state_dict_with_other_groups_is_refused(tmp_path):
     live = job(lambda parameters: optim.Adam([{"params": [p]} for p in parameters]))
     with pytest.raises(dc.CheckpointError, match=r"saved by position, in groups of \[2\]"):
         dc.load(live, tmp_path, ignore="model", strict=False)
+
+
+class Caching(Forgetful):
+    """Finds its parameters through what it noted at the first step, and counts steps beside that."""
+
+    def __init__(self, parameters, note):
+        super().__init__(parameters)
+        self.note, self.noted = note, None
+
+    @torch.no_grad()
+    def step(self):
+        parameters = self.param_groups[0]["params"]
+        if self.noted is None:
+            self.noted = [self.note(p) for p in parameters]
+        self.steps += 1
+        for p, noted in zip(parameters, self.noted, strict=True):
+            target = noted if isinstance(noted, torch.Tensor) else p if noted == self.note(p) else p.clone()
+            target.view_as(p).sub_(p.grad / self.steps / 100)
+
+
+def assert_resumes(make, folder):
+    saved, live = make(), make()
+    train(saved), train(saved)
+    dc.save(saved, folder)
+    dc.load(live, folder)
+    train(saved), train(live)
+    assert_same(live["model"].state_dict(), saved["model"].state_dict())
+
+
+@pytest.mark.parametrize("note", [torch.detach, lambda p: p.data.view(-1), id, lambda p: {p.data_ptr(): 0}])
+def test_views_and_addresses_of_parameters_stay_live(tmp_path, note):
+    assert_resumes(lambda: job(Caching, note=note), tmp_path)
+
+
+class SetUpLate(optim.Optimizer):
+    def __init__(self, parameters, unset):
+        super().__init__(parameters, {})
+        self.ready, self.done = unset, type(unset)(1)
+
+    def gather(self):
+        self.members = list(self.param_groups[0]["params"])
+
+    @torch.no_grad()
+    def step(self):
+        if not self.ready:
+            self.gather()
+            self.ready = self.done
+        for p in self.members:
+            p -= p.grad / 100
+
+
+@pytest.mark.parametrize("unset", [False, 0])
+def test_a_flag_stays_live_with_what_it_guards(tmp_path, unset):
+    assert_resumes(lambda: job(SetUpLate, unset=unset), tmp_path)
+
+
+class Warming:
+    """Its state dict has the optimizer itself, or nothing of it."""
+
+    def __init__(self, parameters, keys):
+        self.inner, self.count, self.keys = optim.Adam(parameters), 0, keys
+
+    def step(self):
+        self.count += 1
+        self.inner.param_groups[0]["lr"] = self.count / 100
+        self.inner.step()
+
+    def zero_grad(self): ...
+
+    def state_dict(self):
+        return {key: vars(self)[key] for key in self.keys}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def test_a_state_dict_that_holds_the_inner_optimizer(tmp_path):
+    assert_resumes(lambda: job(Warming, keys=["count", "inner"]), tmp_path)
+
+
+def test_an_inner_optimizer_that_nothing_saves_is_refused(tmp_path):
+    with pytest.raises(dc.CheckpointError, match="keeps 24 in its states"):
+        dc.save(job(Warming, steps=1, keys=["count"]), tmp_path)
+
+
+@pytest.mark.parametrize(("ignore", "decay"), [("*weight*", 0.5), ("*/weight_decay", 0.25)])
+def test_only_its_own_name_keeps_an_option_live(tmp_path, ignore, decay):
+    dc.save(job(steps=1, weight_decay=0.5), tmp_path)
+    live = job(weight_decay=0.25)
+    dc.load(live, tmp_path, ignore=ignore)
+    assert live["optimizer"].param_groups[0]["weight_decay"] == decay
