@@ -14,7 +14,8 @@ log = logging.getLogger("dcheckpoint")
 
 def match_frozen(wanted: Wanted, node: nodes.Module, frozen: Frozen) -> None:
     """Make entries of the frozen parameters that the checkpoint has as trained, and check that the rest is its base."""
-    kept = set(frozen.divide(wanted.cuts)[0])
+    trained, untrained, _ = frozen.divide(wanted.cuts)
+    kept = {*trained, *untrained}
     loaded, apart = [], Entries(Namer(None))
     for key, held in frozen.tensors.items():
         below = wanted.stored.below(held.name)
@@ -22,17 +23,22 @@ def match_frozen(wanted: Wanted, node: nodes.Module, frozen: Frozen) -> None:
         if found and (key in kept or found[0].role is Role.PARAMETER) and not wanted.ignored(held.name):
             apart.add(held)  # which finds the tensors inside a subclass
             node.entries[frozen.keys[key]] = held
-            loaded.append(key)
+            if found[0].role is Role.PARAMETER or key not in untrained:
+                loaded.append(key)
     wanted.finishers.append(lambda: History(node.members[""]).trained.update(loaded))
     if node.given.check_base and (note := wanted.stored.catalog.values.get(node.name + BASE)):
         _check_base(wanted, node, frozen, note.read())
 
 
 def _check_base(wanted: Wanted, node: nodes.Module, frozen: Frozen, saved: samples.Fingerprint) -> None:
-    base = [h for h in frozen.tensors.values() if h.name in saved and samples.can_sample(h)]
-    base = [held for held in base if not wanted.ignored(held.name)]
-    taken = zip(base, samples.take(base, wanted.cuts), strict=True)
-    others = [held.name for held, sample in taken if not samples.fits(sample, *saved[held.name])]
+    base = {key: held for key, held in frozen.tensors.items() if held.name in saved and samples.can_sample(held)}
+    refilled = {key for key in frozen.peft.residual if frozen.keys[key] in node.entries}
+    base = {key: held for key, held in base.items() if key not in refilled and not wanted.ignored(held.name)}
+    others = [
+        held.name
+        for (key, held), sample in zip(base.items(), samples.take(list(base.values()), wanted.cuts), strict=True)
+        if not samples.fits(sample, *saved[held.name], is_adapted=key in frozen.peft.adapted)
+    ]
     if not others:
         return
     text = (

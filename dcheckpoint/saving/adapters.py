@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from dcheckpoint.errors import CheckpointError
+from dcheckpoint.errors import CheckpointError, some
 from dcheckpoint.saving.values import Encoded
 from dcheckpoint.sharding.kin import digest_of
 from dcheckpoint.state import samples, values
@@ -35,10 +35,16 @@ def complete_adapters(live: Live) -> list[Adapter]:
     adapters = []
     for node in live.modules:
         if (frozen := node.frozen) is not None:
-            kept, base = frozen.divide(live.entries.cuts)
+            kept, untrained, base = frozen.divide(live.entries.cuts)
+            if merged := [key for key in (*kept, *untrained) if key in frozen.peft.merged and not key.endswith("bias")]:
+                raise CheckpointError(
+                    f"{node.name} has an adapter merged into {some(merged)}, which must be saved because the base "
+                    "would not give it back. A load would apply the adapter twice, so call unmerge_adapter() first"
+                )
             History(node.members[""]).trained.update(frozen.trainable, kept)
             for key in kept:
                 frozen.tensors[key].role = Role.PARAMETER
+            for key in (*kept, *untrained):
                 live.entries.add(frozen.tensors[key])
             named = [(frozen.tensors[key].name, sample) for key, sample in base.items()]
             adapters.append(Adapter(node.name, bool(frozen.trainable or kept), named))

@@ -3,14 +3,17 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
 from dcheckpoint import torch_private
 from dcheckpoint.state import samples
+from dcheckpoint.state.peft_layers import PeftKeys, peft_keys
 from dcheckpoint.state.samples import Sample
 from dcheckpoint.state.tensors import Cuts, Held
 
@@ -33,17 +36,26 @@ class History:
         self._seen: dict[str, tuple[Any, ...]]
         self.trained, self._seen = vars(module).setdefault(_HISTORY, (set(), {}))
 
-    def look(self, tensors: Mapping[str, Held], cuts: Cuts) -> dict[str, Sample]:
-        """Sample the parameters, and count those that changed since the last look as trained."""
-        plain = {key: held for key, held in tensors.items() if samples.can_sample(held)}
+    def look(self, tensors: Mapping[str, Held], cuts: Cuts, peft: PeftKeys) -> dict[str, Sample]:
+        """Sample the parameters that are not merged, and count those that changed as trained."""
+        plain = {key: held for key, held in tensors.items() if samples.can_sample(held) and key not in peft.merged}
         found = dict(zip(plain, samples.take(list(plain.values()), cuts), strict=True))
         for key, sample in found.items():
             tensor, cut = plain[key].tensor, sample.cut
             now = (id(tensor), torch_private.writes_to(tensor), cut.shape, cut.local, sample.spread)
-            before, self._seen[key] = self._seen.get(key, now), now
-            if before != now and _has_changed(before, now):
+            before = self._seen.setdefault(key, now)
+            if before == now or (key in peft.adapted and _is_only_rounded(before, now, tensor.dtype)):
+                continue  # the earlier look stays, so that small changes add up
+            self._seen[key] = now
+            if _has_changed(before, now):
                 self.trained.add(key)
         return found
+
+
+def _is_only_rounded(before: tuple[Any, ...], now: tuple[Any, ...], dtype: torch.dtype) -> bool:
+    """Whether merging an adapter and unmerging it explains the difference."""
+    old, new = np.frombuffer(before[-1], np.float32), np.frombuffer(now[-1], np.float32)
+    return before[:-1] == now[:-1] and samples.are_near(old, new, max(2 * torch.finfo(dtype).eps, 1e-5), old)
 
 
 def _has_changed(before: tuple[Any, ...], now: tuple[Any, ...]) -> bool:
@@ -60,6 +72,17 @@ def forget_values(module: nn.Module) -> None:
         vars(module)[_HISTORY][1].clear()
 
 
+class Division(NamedTuple):
+    """The frozen parameters of a `Trainable`, by what a save does with them."""
+
+    trained: list[str]
+    """Saved as parameters, since a base would not give them back."""
+    untrained: list[str]
+    """Saved as frozen: the inactive adapters and residual weights, which another seed would not give back."""
+    base: dict[str, Sample]
+    """The samples for the fingerprint."""
+
+
 @dataclass(frozen=True)
 class Frozen:
     """The frozen parameters of a `Trainable`, by clean key. They have names, but are not among the entries."""
@@ -73,32 +96,24 @@ class Frozen:
     keys: dict[str, str] = field(default_factory=dict)
     """The key of each in the module's state dict."""
 
-    def divide(self, cuts: Cuts) -> tuple[list[str], dict[str, Sample]]:
-        """Give the keys of those that a base would not give back, and samples of the others."""
-        history = History(self.members[""])
-        found = history.look(self.tensors, cuts)
+    @cached_property
+    def peft(self) -> PeftKeys:
+        return peft_keys(self.members, self.tensors)
+
+    def divide(self, cuts: Cuts) -> Division:
+        history, peft = History(self.members[""]), self.peft
+        found = history.look(self.tensors, cuts, peft)
         kept = {id(p.held.tensor) for node in self.optimizers for group in node.groups for p in group if p.states}
-        kept.update(map(id, _adapter_parameters(self.members)))
         for key, held in self.tensors.items():
-            if key in history.trained or (isinstance(held.tensor, nn.Parameter) and held.tensor.grad is not None):
+            has_gradient = isinstance(held.tensor, nn.Parameter) and held.tensor.grad is not None
+            if has_gradient or key in history.trained or key in peft.active:
                 kept.add(id(held.tensor))
-        keys = [key for key, held in self.tensors.items() if id(held.tensor) in kept]
-        for key in keys:
+        trained = [key for key, held in self.tensors.items() if id(held.tensor) in kept]
+        random = peft.inactive | peft.residual
+        untrained = [key for key, held in self.tensors.items() if key in random and id(held.tensor) not in kept]
+        for key in (*trained, *peft.inactive, *peft.replaced):
             found.pop(key, None)
-        return keys, found
-
-
-def _adapter_parameters(members: dict[str, nn.Module]) -> Iterator[nn.Parameter]:
-    """The parameters of peft's active adapters, which may be frozen from the start, as LoRA-FA's first factor is."""
-    layers = {kind for kind in set(map(type, members.values())) if hasattr(kind, "adapter_layer_names")}
-    layer: Any
-    for layer in (member for member in members.values() if type(member) in layers) if layers else ():
-        children = torch_private.children_of(layer)
-        for holder in filter(None, map(children.get, layer.adapter_layer_names)):
-            for adapter in layer.active_adapters:
-                part = torch_private.children_of(holder).get(adapter)
-                own: Any = torch_private.own_tensor(holder, adapter)
-                yield from [own] if part is None else part.parameters()
+        return Division(trained, untrained, found)
 
 
 def grown_embeddings(members: dict[str, nn.Module]) -> set[str]:

@@ -19,6 +19,8 @@ from dcheckpoint.state.tensors import PLAIN_TYPES, Cuts, Held
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _FRACTIONS = (0.0, 0.37, 0.71, 1.0)
 _SPREAD = 16
+_DRIFT = 1 / 16
+"""How far merging and unmerging in bfloat16 may move an element, as a share of the largest."""
 
 Fingerprint = dict[str, tuple[Shape, bytes]]
 """For each name, a shape and the float32 elements at its `places`, with NaN for those that nobody held."""
@@ -115,14 +117,25 @@ def joined(lines: Iterable[str]) -> Fingerprint:
     return whole
 
 
-def fits(sample: Sample, shape: Shape, data: bytes) -> bool:
-    """Whether a live tensor has the elements of a fingerprint's entry, as far as both have the same places."""
+def fits(sample: Sample, shape: Shape, data: bytes, *, is_adapted: bool) -> bool:
+    """Whether a live tensor has the elements of a fingerprint's entry, as far as both have the same places.
+
+    A layer that `is_adapted` may differ by rounding, since peft computes its weights anew.
+    """
     own_shape, own = _held_places(sample.cut)[0], _by_place(sample)
     if len(own_shape) != len(shape) or any(a != b and 1 not in (a, b) for a, b in zip(own_shape, shape, strict=True)):
         return False
     saved = zip(places(tuple(shape)), np.frombuffer(data, "<f4"), strict=True)
     pairs = [(own[place], element) for place, element in saved if place in own and not np.isnan(element)]
-    return are_alike(*np.array(pairs, np.float32).reshape(-1, 2).T)
+    live, stored = np.array(pairs, np.float32).reshape(-1, 2).T
+    return are_alike(live, stored) or (
+        is_adapted and are_near(live, stored, _DRIFT, np.frombuffer(sample.spread, np.float32))
+    )
+
+
+def are_near(one: np.ndarray, other: np.ndarray, share: float, typical: np.ndarray) -> bool:
+    """Whether two arrays differ by no more than a share of the largest of the `typical` elements."""
+    return bool(np.allclose(one, other, rtol=0, atol=share * np.abs(typical).max(initial=0)))
 
 
 def are_alike(one: np.ndarray, other: np.ndarray) -> bool:

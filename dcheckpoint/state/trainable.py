@@ -8,6 +8,7 @@ from dcheckpoint.errors import CheckpointError
 from dcheckpoint.state import modules
 from dcheckpoint.state.entries import Entries, Namer
 from dcheckpoint.state.frozen import History, grown_embeddings
+from dcheckpoint.state.peft_layers import peft_keys
 
 
 class Trainable:
@@ -41,4 +42,4 @@ def _take_first_look(module: nn.Module, history: History) -> None:
             for leaf, parameter in torch_private.own_parameters(member).items()
             if parameter is not None and (key := f"{name}.{leaf}".lstrip("."))
         }
-        history.look(tensors, entries.cuts)
+        history.look(tensors, entries.cuts, peft_keys(found.members, tensors))
