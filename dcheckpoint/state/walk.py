@@ -72,6 +72,7 @@ class Walker:
         self.optimizers: list[nodes.Optimizer] = []
         self.examples: dict[str, Any] = {}
         self._later: list[nodes.Later] = []
+        self._met: list[Any] = []
         self.schedulers: dict[str, tuple[dict[str, Any], list[Path]]] = {}
 
     def node(self, own: str, value: Any, depth: int, rename: Callable[[str], str] | None) -> nodes.Node:
@@ -138,6 +139,7 @@ class Walker:
     def finish(self) -> None:
         while self._later:
             pending, self._later = self._later, []
+            self._met += [later.obj for later in pending]
             for later in sorted(pending, key=nodes.Later.turn):
                 self.entries.per_rank = later.per_rank
                 describe = (self._optimizer, partial(describe_scheduler, self), lambda name, streams: None)[
@@ -152,6 +154,6 @@ class Walker:
         return self.node(name, value, 1, None)
 
     def _optimizer(self, name: str, optimizer: Any) -> nodes.Node | None:
-        node = describe_optimizer(self.entries, name, optimizer, self.modules, self._global, self.pause)
+        node = describe_optimizer(self.entries, name, optimizer, self.modules, self._global, self.pause, self._met)
         self.optimizers += [node] if node else []
         return node

@@ -205,6 +205,14 @@ def test_a_state_dict_that_holds_the_inner_optimizer(tmp_path):
     assert_resumes(lambda: job(Warming, keys=["count", "inner"]), tmp_path)
 
 
+def test_an_inner_optimizer_beside_its_wrapper(tmp_path):
+    def make():
+        state = job(Warming, keys=["count"])
+        return state | {"inner": state["optimizer"].inner}
+
+    assert_resumes(make, tmp_path)
+
+
 def test_an_inner_optimizer_that_nothing_saves_is_refused(tmp_path):
     with pytest.raises(dc.CheckpointError, match="keeps 24 in its states"):
         dc.save(job(Warming, steps=1, keys=["count"]), tmp_path)
