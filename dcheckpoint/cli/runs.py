@@ -6,8 +6,6 @@ from typing import Any
 from dcheckpoint.cli.output import counted, table
 from dcheckpoint.errors import CheckpointError, DamagedError, NotFoundError, StorageError, some
 from dcheckpoint.formats import manifest as manifests
-from dcheckpoint.formats.checksums import check_sizes
-from dcheckpoint.manager import journal as journals
 from dcheckpoint.manager import retention, steps
 from dcheckpoint.manager.flaws import Flaw
 from dcheckpoint.manager.journal import Mark, Step
@@ -64,8 +62,7 @@ def listing(root: Store, ask_archive: bool, options: Mapping[str, Any]) -> Repor
     run = steps.survey(root)
     if not run.epoch:
         return {"path": root.url, "archive": None, "steps": _loose(root), "unfinished": 0}
-    claim = journals.read_claim(root, run.journal)
-    archive = claim.archive if claim else None
+    archive = steps.archive_of(root)
     homes = dict.fromkeys(run.history, run)
     archived = run.journal.marks[Mark.ARCHIVED]
     # An archive on a disk costs little to ask, and needs no credentials.
@@ -82,7 +79,9 @@ def listing(root: Store, ask_archive: bool, options: Mapping[str, Any]) -> Repor
 
     def details_of(at: int) -> steps.Details:
         home, step = homes[ordered[at]], ordered[at]
-        return steps.amended(home.root, step, home.journal.revision(step), _checked(home.root.child(step.folder)))
+        return steps.amended(
+            home.root, step, home.journal.revision(step), steps.checked_details(home.root.child(step.folder))
+        )
 
     rows = _rows([homes[step].root.child(step.folder) for step in ordered], details_of)
     for row, step in zip(rows, ordered, strict=True):
@@ -98,17 +97,10 @@ def listing(root: Store, ask_archive: bool, options: Mapping[str, Any]) -> Repor
     return {"path": root.url, "archive": archive, "steps": rows, "unfinished": len(run.unfinished)}
 
 
-def _checked(folder: Store) -> steps.Details:
-    """The details of a checkpoint that has all its files."""
-    manifest = manifests.read(folder)
-    check_sizes(folder, manifest)
-    return steps.Details.of(manifest)
-
-
 def _whole(run: steps.Run, among: list[Step]) -> set[Step]:
     """Those steps that have their manifest and all their files."""
     folders = [run.root.child(step.folder) for step in among]
-    rows = _rows(folders, lambda at: _checked(folders[at]))
+    rows = _rows(folders, lambda at: steps.checked_details(folders[at]))
     return {step for step, row in zip(among, rows, strict=True) if not row["problem"]}
 
 
@@ -120,7 +112,7 @@ def _loose(root: Store) -> list[Report]:
     folders = [root] if root.stat(manifests.NAME) else [root.child(entry.name) for entry in entries if entry.is_folder]
     if not (folders := [folder for folder in folders if folder.stat(manifests.NAME)]):
         raise NotFoundError(f"{root.url} holds no run and no native checkpoint: `inspect` reads the other formats")
-    return _rows(folders, lambda at: _checked(folders[at]))
+    return _rows(folders, lambda at: steps.checked_details(folders[at]))
 
 
 def _rows(folders: list[Store], details_of: Callable[[int], steps.Details]) -> list[Report]:
@@ -173,7 +165,7 @@ def pruning(root: Store, policy: Policy, dry_run: bool, drop_owed: bool) -> Repo
         raise NotFoundError(f"{root.url} is not the root of a run: no CheckpointManager has saved there")
     if best := policy.keep_best:
         # With a mistyped name the rule would keep nothing, and the best step would go.
-        known = {name for step in run.steps for name in Retention(policy).details(run, step).metrics}
+        known = Retention(policy).metric_names(run, run.steps)
         if best.metric not in known:
             raise CheckpointError(f"no step has the metric {best.metric!r}: they have {some(sorted(known)) or 'none'}")
     plan = retention.prune(root, policy, dry_run=dry_run, keep_owed=not drop_owed)

@@ -18,7 +18,7 @@ from dcheckpoint.manager.events import Emit, Event
 from dcheckpoint.manager.journal import Claim, Line, Mark, Step, SupersededError
 from dcheckpoint.manager.planning import Retention
 from dcheckpoint.manager.policy import Policy
-from dcheckpoint.manager.steps import Details, Run, survey, was_pruned
+from dcheckpoint.manager.steps import Details, Run, checked_details, survey, was_pruned
 from dcheckpoint.progress import log
 from dcheckpoint.ranks import Ranks
 from dcheckpoint.storage import Store, removal
@@ -221,7 +221,7 @@ class Archiver:
         def look(step: Step, worker: int) -> None:
             if self._keeper.root.child(step.folder).stat(manifests.NAME):
                 try:
-                    check_sizes(folder := self.store.child(step.folder), manifests.read(folder))
+                    checked_details(self.store.child(step.folder))
                 except (DamagedError, NotFoundError):
                     self._torn.add(step)
             self._looked_at.add(step)

@@ -20,7 +20,7 @@ _HURRIED_SECONDS = 20.0
 _HURRIED_FAILURES = 3
 
 
-def wait_for_archive(operation: Operation, alarms: Alarms, archiver: Archiver, last: bool = False) -> None:
+def wait_for_archive(operation: Operation, alarms: Alarms, archiver: Archiver) -> None:
     """Wait on all ranks for as long as the copy makes progress.
 
     Once any rank has been told to end, this waits only for the step that the next job will resume from.
@@ -41,8 +41,6 @@ def wait_for_archive(operation: Operation, alarms: Alarms, archiver: Archiver, l
 
     while operation.agree((alarms.signalled, archiver.crew.progress()), goes_on, (tuple[bool, int], bool)):
         time.sleep(poll_interval(ranks))
-    if last:
-        operation.meet(last=True)
 
 
 def close_together(

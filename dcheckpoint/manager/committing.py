@@ -178,7 +178,7 @@ class Keeper:
     def _check_metric(self, run: Run, plan: Plan) -> None:
         """Say so if `keep_best` has matched no step by the time that it could matter."""
         if (best := self.retention.policy.keep_best) and len(run.steps) > 1:
-            given = {name for step in run.steps for name in self.retention.details(run, step).metrics}
+            given = self.retention.metric_names(run, run.steps)
             if best.metric not in given and (given or plan.removed):
                 remedy = (
                     f"They have {some(sorted(given))}, so for now the best by each of those stay"

@@ -334,7 +334,8 @@ class CheckpointManager:
                 self._finish_flight()
             if self._archiver:
                 with self._ranks.begin(f"archive step {number}") as operation:
-                    wait_for_archive(operation, self._alarms, self._archiver, last=True)
+                    wait_for_archive(operation, self._alarms, self._archiver)
+                    operation.meet(last=True)
                 self._has_waited_for_archive = True
             self._events.flush(PATIENCE)
 

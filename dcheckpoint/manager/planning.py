@@ -54,6 +54,10 @@ class Retention:
             self._details[step] = revision, found
         return found
 
+    def metric_names(self, run: Run, steps: list[Step]) -> set[str]:
+        """The names of the metrics that any of `steps` has."""
+        return {name for step in steps for name in self.details(run, step).metrics}
+
     def newest_good(self, run: Run) -> Step | None:
         """The newest step that has no flaw, or if each has some, the newest of the least flawed."""
         chosen, least = None, None
@@ -115,7 +119,7 @@ class Retention:
         positions = policy.kept([(step.step, found[step].metrics if best else {}) for step in steps])
         chosen = {steps[at] for at in positions}
         if best and steps:
-            given = {name for details in found.values() for name in details.metrics}
+            given = self.metric_names(run, steps)
             least = min(details.flaw for details in found.values())
             # A step whose weights hold NaN may have the lowest loss, so the best of the good ones stay as well.
             good = [step for step in steps if found[step].flaw == least]

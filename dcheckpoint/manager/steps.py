@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from dcheckpoint.errors import DamagedError, NotFoundError
 from dcheckpoint.formats import manifest as manifests
+from dcheckpoint.formats.checksums import check_sizes
 from dcheckpoint.manager import journal as journals
 from dcheckpoint.manager.flaws import Flaw, flaws_of, nan_in
 from dcheckpoint.manager.journal import Journal, Line, Mark, Order, Step
@@ -143,6 +144,13 @@ def details(root: Store, step: Step, revision: int = 0) -> Details:
     Raises `DamagedError`, or `NotFoundError` if the manifest is gone.
     """
     return amended(root, step, revision, Details.of(manifests.read(root.child(step.folder))))
+
+
+def checked_details(folder: Store) -> Details:
+    """Read a checkpoint's manifest, and raise `DamagedError` unless each of its files is there at its size."""
+    manifest = manifests.read(folder)
+    check_sizes(folder, manifest)
+    return Details.of(manifest)
 
 
 def amended(root: Store, step: Step, revision: int, found: Details) -> Details:
